@@ -103,10 +103,10 @@ def bench(settings: BenchSettings) -> None:
 @cli.command()
 def tune(sizes: Annotated[list[str] | None, Argument(help="Such as gpt2-xl.", show_default="gpt2")] = None) -> None:
     """Find the fastest kernel tilings for this CUDA card, and save them for `serve`."""
-    from model.kernels.choose import resolve_device
+    from model.backends.choose import resolve_device
 
     resolve_device("cuda")
-    from model.kernels.cuda.tune import tune
+    from model.backends.cuda.tune import tune
 
     print(f"Saved {tune(sizes or ['gpt2'])}")
 

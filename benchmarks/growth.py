@@ -9,9 +9,9 @@ from typing import Any
 from app import limits
 from benchmarks.common import TEXT, Table, post, random_ids, resident_megabytes, seconds, serving
 from model.checkpoints import save_folder
-from model.config import Config
-from model.network import GPT
-from model.tokenizer import read_vocabulary
+from model.networks.config import Config
+from model.networks.gpt2 import GPT
+from model.tokenizers.tokenizer import read_vocabulary
 
 PART = 4  # each case runs at its limit, and at this many times less
 Body = Callable[[int], dict[str, Any]]

@@ -15,7 +15,7 @@ from app import cli
 from app.commands.load import WORKLOADS, Target, measure
 from app.engine import setup
 from benchmarks.common import TEXT, Table, processes, serving
-from model.kernels.step import Capacity, Ints, Step
+from model.backends.step import Capacity, Ints, Step
 
 FLAGS = "--device=cpu", "--max-batch=256", "--step-tokens=2048", "--cache-tokens=131072", "--prefix-tokens=131072"
 

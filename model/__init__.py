@@ -5,14 +5,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from model.config import Config
 from model.errors import UserError
+from model.networks.config import Config
 
 if TYPE_CHECKING:
-    from model.bigram import Bigram
-    from model.dataset import WindowDataset, data_loader
-    from model.network import GPT
-    from model.tokenizer import Tokenizer
+    from model.data.dataset import WindowDataset, data_loader
+    from model.networks.bigram import Bigram
+    from model.networks.gpt2 import GPT
+    from model.tokenizers.tokenizer import Tokenizer
 
 __all__ = [
     "GPT",
@@ -28,11 +28,11 @@ __all__ = [
     "save",
 ]
 _HOMES = {
-    "GPT": "model.network",
-    "Bigram": "model.bigram",
-    "Tokenizer": "model.tokenizer",
-    "WindowDataset": "model.dataset",
-    "data_loader": "model.dataset",
+    "GPT": "model.networks.gpt2",
+    "Bigram": "model.networks.bigram",
+    "Tokenizer": "model.tokenizers.tokenizer",
+    "WindowDataset": "model.data.dataset",
+    "data_loader": "model.data.dataset",
 }
 
 
@@ -44,7 +44,7 @@ def __getattr__(name: str) -> Any:
 
 def build(config: Config | str = "gpt2", **changes: Any) -> "GPT":
     """A new GPT, in training mode, from a config or a size's name. `changes` are fields of `Config`."""
-    from model.network import GPT
+    from model.networks.gpt2 import GPT
 
     return GPT(replace(Config.of_size(config) if isinstance(config, str) else config, **changes))
 
@@ -58,7 +58,7 @@ def load(name_or_path: str | Path, heads: int | None = None) -> "GPT | Bigram":
 
 def load_tokenizer(name_or_path: str | Path = "gpt2") -> "Tokenizer":
     """The tokenizer of a hub name, folder or file. No weights are read."""
-    from model.tokenizer import Tokenizer, read_vocabulary
+    from model.tokenizers.tokenizer import Tokenizer, read_vocabulary
 
     return Tokenizer(read_vocabulary(name_or_path))
 
@@ -66,6 +66,6 @@ def load_tokenizer(name_or_path: str | Path = "gpt2") -> "Tokenizer":
 def save(network: "GPT | Bigram", folder: str | Path, tokenizer: str | Path | None = None) -> None:
     """Writes a Hugging Face folder, replacing files of the same names. `tokenizer` is a name for `load_tokenizer`."""
     from model.checkpoints import save_folder
-    from model.tokenizer import read_vocabulary
+    from model.tokenizers.tokenizer import read_vocabulary
 
     save_folder(network, None if tokenizer is None else read_vocabulary(tokenizer), folder)

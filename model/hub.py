@@ -8,8 +8,8 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from model.config import SIZES
 from model.errors import UserError, first_sentence
+from model.networks.config import SIZES
 
 REPOSITORIES = {name: f"openai-community/{name}" for name in SIZES} | {"distilgpt2": "distilbert/distilgpt2"}
 CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar", ".msgpack", ".npz")

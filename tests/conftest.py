@@ -40,7 +40,7 @@ def reference():
 def tiny_folder(tmp_path_factory):
     """A quick random network with GPT-2's tokenizer and context, for tests in which the text does not matter."""
     from model.checkpoints import save_folder
-    from model.tokenizer import read_vocabulary
+    from model.tokenizers.tokenizer import read_vocabulary
     from tests.steps import random_network
 
     folder = tmp_path_factory.mktemp("models") / "tiny"

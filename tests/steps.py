@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from model.config import Config
-from model.kernels.step import Draws, Step, pages_for
-from model.network import GPT
+from model.backends.step import Draws, Step, pages_for
+from model.networks.config import Config
+from model.networks.gpt2 import GPT
 
 
 def random_network(seed=0, **shape):

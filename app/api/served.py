@@ -3,7 +3,7 @@
 from app.api.errors import ApiError
 from app.engine.messages import ModelInfo
 from model.errors import UserError
-from model.tokenizer import Tokenizer
+from model.tokenizers.tokenizer import Tokenizer
 
 
 class ServedModel:

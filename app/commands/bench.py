@@ -13,7 +13,7 @@ from rich.table import Table
 from app.commands.launch import launch
 from app.commands.load import GREEDY, SAMPLED, WORKLOADS, Target, measure
 from app.settings import BenchSettings
-from model.documents import read_documents
+from model.data.documents import read_documents
 from model.errors import UserError
 
 COLUMNS = {

@@ -11,13 +11,13 @@ from torch import Tensor
 from app.engine.setup import open_engine
 from app.settings import EngineSettings, ModelSettings
 from model import hub
+from model.backends.base import Backend
+from model.backends.choose import lone_step, mean_kl
+from model.backends.plain import PlainBackend
 from model.checkpoints import Checkpoint, open_checkpoint, save_folder
 from model.errors import UserError
-from model.kernels.choose import lone_step, mean_kl
-from model.kernels.plain import PlainBackend
-from model.kernels.step import Backend
-from model.network import GPT
-from model.tokenizer import Tokenizer
+from model.networks.gpt2 import GPT
+from model.tokenizers.tokenizer import Tokenizer
 
 TOKENS = 256
 KL_LIMIT, INT8_KL_LIMIT = 5e-5, 2e-3

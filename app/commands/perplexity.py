@@ -12,10 +12,10 @@ from app.engine.engine import Engine
 from app.engine.messages import Options, Prompt, Submit
 from app.engine.setup import MOST_PICKS, open_engine
 from app.settings import EngineSettings, ModelSettings
-from model.documents import read_documents, tokenize_documents
+from model.backends.step import Ints
+from model.data.documents import read_documents, tokenize_documents
 from model.errors import UserError
-from model.kernels.step import Ints
-from model.tokenizer import Tokenizer
+from model.tokenizers.tokenizer import Tokenizer
 
 AT_ONCE = 4  # windows: enough to fill every step
 

@@ -13,10 +13,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from app.settings import TrainSettings
+from model.backends.choose import resolve_device
 from model.errors import UserError
-from model.kernels.choose import resolve_device
 from model.machine import usable_cores
-from model.tokenizer import Tokenizer
+from model.tokenizers.tokenizer import Tokenizer
 from model.training.corpus import Corpus, read_files
 from model.training.folder import CURVE, RunFolder, claim
 from model.training.recipe import Recipe

@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from app.engine.sequence import Sequence
-from model.kernels.step import Ints
-from model.tokenizer import Vocabulary
+from model.backends.step import Ints
+from model.tokenizers.tokenizer import Vocabulary
 
 
 class Row(NamedTuple):

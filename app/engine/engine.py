@@ -14,8 +14,9 @@ from app.engine.messages import Submit, Update
 from app.engine.scheduler import Plan, Scheduler
 from app.engine.scores import Scores
 from app.engine.sequence import Sequence, sequences_of
-from model.kernels.step import PAGE, Backend
-from model.tokenizer import Vocabulary
+from model.backends.base import Backend
+from model.backends.step import PAGE
+from model.tokenizers.tokenizer import Vocabulary
 
 
 class Flight(NamedTuple):

@@ -8,7 +8,7 @@ from collections import Counter
 
 import numpy as np
 
-from model.kernels.step import Ints
+from model.backends.step import Ints
 
 LONGEST_MATCH = 4
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from model.tokenizer import Vocabulary
+from model.tokenizers.tokenizer import Vocabulary
 
 
 class Options(msgspec.Struct, omit_defaults=True, kw_only=True):

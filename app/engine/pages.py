@@ -7,7 +7,7 @@ so reusing the page gives the very bits that computing it again would.
 from collections import OrderedDict
 from typing import NamedTuple
 
-from model.kernels.step import PAGE, Ints
+from model.backends.step import PAGE, Ints
 
 
 class Reservation(NamedTuple):

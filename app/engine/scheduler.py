@@ -16,7 +16,7 @@ from app.engine.guesses import guess
 from app.engine.messages import Ending, Options
 from app.engine.pages import Pages
 from app.engine.sequence import Queue, Sequence
-from model.kernels.step import LAST_DRAWN, PAGE, Capacity, Draws, Ints, Step, pages_for
+from model.backends.step import LAST_DRAWN, PAGE, Capacity, Draws, Ints, Step, pages_for
 
 POSITION_STRIDE = np.int64(0x2545F4914F6CDD1D)  # any odd number: it spreads a sequence's positions over the keys
 NO_TOKEN = -2

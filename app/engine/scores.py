@@ -9,7 +9,8 @@ from torch import Tensor
 from app import limits
 from app.engine.edits import to_device
 from app.engine.messages import Score
-from model.kernels.step import Backend, Ints
+from model.backends.base import Backend
+from model.backends.step import Ints
 
 GROUP = 64
 FLOOR = -9999.0  # JSON has no -Infinity

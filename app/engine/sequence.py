@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from app.engine.messages import Submit
-from model.kernels.step import Floats, Ints
+from model.backends.step import Floats, Ints
 
 
 @dataclass(eq=False, slots=True)

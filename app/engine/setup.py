@@ -11,13 +11,14 @@ from app.engine.messages import ModelInfo
 from app.engine.scheduler import Scheduler
 from app.metrics import Ledger
 from app.settings import EngineSettings
+from model.backends.base import Backend
+from model.backends.choose import open_kernels, resolve_device
+from model.backends.plain import PlainBackend
+from model.backends.step import PAGE, Capacity, pages_for
 from model.checkpoints import Checkpoint, open_checkpoint
 from model.errors import UserError
-from model.kernels.choose import open_kernels, resolve_device
-from model.kernels.plain import PlainBackend
-from model.kernels.step import PAGE, Backend, Capacity, pages_for
 from model.machine import free_memory, usable_cores
-from model.network import GPT
+from model.networks.gpt2 import GPT
 
 # max_batch and step_tokens. A step should be over in about a tenth of a second even on two cores.
 DEFAULTS = {"cpu": (64, 192), "cuda": (256, 2048), "plain": (16, 16)}

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from model import hub
-from model.bigram import Bigram
 from model.checkpoints import folders
 from model.checkpoints.assemble import assemble
 from model.checkpoints.contents import Contents
 from model.checkpoints.export import save_folder
 from model.errors import UserError
-from model.network import GPT
-from model.vocabulary import bpe, characters
-from model.vocabulary.data import Vocabulary
-from model.vocabulary.find import find_vocabulary, read_vocabulary
+from model.networks.bigram import Bigram
+from model.networks.gpt2 import GPT
+from model.tokenizers import bpe, characters
+from model.tokenizers.find import find_vocabulary, read_vocabulary
+from model.tokenizers.vocabulary import Vocabulary
 
 __all__ = ["Checkpoint", "load_network", "open_checkpoint", "save_folder"]
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from model.bigram import Bigram
 from model.checkpoints.contents import Contents
 from model.checkpoints.describe import describe
 from model.checkpoints.layouts import BigramTable, Layout, recognise
-from model.config import Config
 from model.errors import UserError
-from model.network import GPT
+from model.networks.bigram import Bigram
+from model.networks.config import Config
+from model.networks.gpt2 import GPT
 
 Network = TypeVar("Network", GPT, Bigram)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from model.vocabulary.characters import TABLE_NAMES
+from model.tokenizers.characters import TABLE_NAMES
 
 _DEEPEST = 24  # levels of nesting: far more than any checkpoint has
 

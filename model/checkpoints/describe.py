@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from model.checkpoints.layouts import HuggingFace, Layout
-from model.config import SIZES, Activation, Config
 from model.errors import UserError
+from model.networks.config import SIZES, Activation, Config
 
 # By transformers' names. The first of each kind is the one that we write.
 ACTIVATIONS: dict[str, Activation] = {

@@ -9,15 +9,15 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from model.bigram import Bigram
 from model.checkpoints.assemble import is_block_matrix, skeleton
 from model.checkpoints.describe import ACTIVATIONS, HUGGING_FACE_KEYS
 from model.checkpoints.folders import CONFIG, WEIGHTS
-from model.config import Config
 from model.files import replacing, write_json
-from model.network import GPT
-from model.vocabulary import huggingface
-from model.vocabulary.data import Vocabulary
+from model.networks.bigram import Bigram
+from model.networks.config import Config
+from model.networks.gpt2 import GPT
+from model.tokenizers import huggingface
+from model.tokenizers.vocabulary import Vocabulary
 
 
 def save_folder(network: GPT | Bigram, vocabulary: Vocabulary | None, folder: str | Path) -> None:

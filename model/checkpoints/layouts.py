@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from model.checkpoints.contents import Contents
-from model.config import Activation
 from model.errors import UserError
+from model.networks.config import Activation
 
 # What torch.compile, DistributedDataParallel, FSDP and activation checkpointing put into names, at any depth.
 _WRAPPERS = re.compile(r"(?<![^./])(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module|transformer)\.")

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from model.dataset import Pair, WindowDataset
-from model.documents import join_tokens, read_documents, tokenize_documents
+from model.data.dataset import Pair, WindowDataset
+from model.data.documents import join_tokens, read_documents, tokenize_documents
 from model.errors import UserError
-from model.tokenizer import Tokenizer
+from model.tokenizers.tokenizer import Tokenizer
 from model.training.recipe import Recipe
 
 Files = Sequence[Sequence[str]]  # each file's documents

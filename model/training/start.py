@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
-from model.bigram import Bigram
 from model.checkpoints import open_checkpoint
 from model.checkpoints.assemble import skeleton
-from model.config import SIZES, Config
 from model.errors import UserError
 from model.machine import free_memory
-from model.network import GPT
-from model.tokenizer import Vocabulary, read_vocabulary
+from model.networks.bigram import Bigram
+from model.networks.config import SIZES, Config
+from model.networks.gpt2 import GPT
+from model.tokenizers.huggingface import END_OF_TEXT
+from model.tokenizers.tokenizer import Vocabulary, read_vocabulary
 from model.training.corpus import Files, digest_of
 from model.training.recipe import Choices, Recipe, flag
 from model.training.state import Record, State
-from model.vocabulary.huggingface import END_OF_TEXT
 
 CHARACTERS = "characters"
 TINY = Config(context=128, width=128, layers=3, heads=4)

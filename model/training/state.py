@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model.checkpoints.export import write_tensors
-from model.config import Config
 from model.errors import UserError
-from model.tokenizer import Vocabulary
+from model.networks.config import Config
+from model.tokenizers.tokenizer import Vocabulary
 from model.training.recipe import Recipe
 
 FORMAT = 1

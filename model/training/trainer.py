@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from model.bigram import Bigram
 from model.checkpoints.assemble import skeleton
-from model.dataset import Pair
+from model.data.dataset import Pair
 from model.errors import UserError
-from model.network import GPT
+from model.networks.bigram import Bigram
+from model.networks.gpt2 import GPT
 from model.training.corpus import Corpus
 from model.training.recipe import Precision
 from model.training.state import State

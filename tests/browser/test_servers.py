@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from app.commands.launch import COMMAND, launch
 from model.checkpoints import save_folder
-from model.tokenizer import Vocabulary
+from model.tokenizers.tokenizer import Vocabulary
 from tests.steps import random_network
 
 KEY = "open-sesame"

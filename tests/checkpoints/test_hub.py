@@ -14,8 +14,8 @@ import model
 from app.commands.launch import COMMAND
 from model.checkpoints import open_checkpoint
 from model.errors import UserError
-from model.tokenizer import Vocabulary
-from model.vocabulary import huggingface
+from model.tokenizers import huggingface
+from model.tokenizers.tokenizer import Vocabulary
 from tests.checkpoints.samples import assert_reproduces, copy_of
 
 
@@ -23,8 +23,8 @@ def test_a_cached_start_imports_nothing_slow_and_the_tokenizer_no_torch():
     open_checkpoint("gpt2")
     program = """if True:
         import sys
-        import model, model.config, model.errors, model.tokenizer
-        model.tokenizer.Tokenizer(model.tokenizer.read_vocabulary("gpt2"))
+        import model, model.networks.config, model.errors
+        model.load_tokenizer("gpt2")
         assert "torch" not in sys.modules
         import model.checkpoints
         model.checkpoints.open_checkpoint("gpt2")

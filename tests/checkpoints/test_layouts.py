@@ -14,9 +14,9 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import model
 from model.checkpoints import open_checkpoint, save_folder
 from model.checkpoints.assemble import skeleton
-from model.config import Config
 from model.errors import UserError
-from model.network import GPT
+from model.networks.config import Config
+from model.networks.gpt2 import GPT
 from tests.checkpoints.samples import HEADS, NAMES, assert_reproduces, path_of
 
 

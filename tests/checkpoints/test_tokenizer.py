@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from model.checkpoints import open_checkpoint, save_folder
 from model.errors import UserError
-from model.tokenizer import Tokenizer, Vocabulary, read_vocabulary
+from model.tokenizers.tokenizer import Tokenizer, Vocabulary, read_vocabulary
 from tests.steps import random_network
 
 AWKWARD = [" ", "  ", "\n", "\r\n", "\t", "\x1c", "\xa0", "'s", "'LL", "the", "é", "東京", "🌍", "12", "<|endoftext|>"]

@@ -14,8 +14,8 @@ from transformers import AutoTokenizer, GPT2Tokenizer
 
 from model.checkpoints import open_checkpoint
 from model.errors import UserError
-from model.tokenizer import Tokenizer, Vocabulary, read_vocabulary
-from model.vocabulary import huggingface
+from model.tokenizers import huggingface
+from model.tokenizers.tokenizer import Tokenizer, Vocabulary, read_vocabulary
 from tests.checkpoints.samples import edit_json, path_of, saved
 
 FRAGMENTS = [

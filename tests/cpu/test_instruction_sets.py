@@ -14,10 +14,10 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="compares
 HOST = binding.get_host_cpu_features()
 SCRIPT = """
 import hashlib
-from model.kernels.cpu import tiles
+from model.backends.cpu import tiles
 {patch}
-from model.kernels.cpu.backend import CpuBackend
-from model.kernels.step import Capacity
+from model.backends.cpu.backend import CpuBackend
+from model.backends.step import Capacity
 from tests.steps import draws, page_table, random_network, step
 
 network = random_network(vocab_size=99, context=32, width=96, layers=1, heads=2)
@@ -37,7 +37,7 @@ exec(source.replace('"llvm.x86.avx512.pmaddw.d.512"', '""'), vars(tiles))
 """
 COMPILE_ONLY = """
 from numba import njit, types
-from model.kernels.cpu.tiles import multiply_stored
+from model.backends.cpu.tiles import multiply_stored
 
 @njit((types.int64, types.float32[::1], types.int16[::1], types.uint8[::1]), _nrt=False)
 def tile(rows, out, x, block):

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from model.kernels.choose import mean_kl
-from model.kernels.cpu.backend import CpuBackend
-from model.kernels.plain import PlainBackend
-from model.kernels.step import Capacity, pages_for
+from model.backends.choose import mean_kl
+from model.backends.cpu.backend import CpuBackend
+from model.backends.plain import PlainBackend
+from model.backends.step import Capacity, pages_for
 from tests.steps import page_table, random_network, step
 
 SMALL = {"vocab_size": 203, "context": 70, "width": 128, "layers": 2, "heads": 2}

@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 
-from model.kernels.cpu.backend import CpuBackend
-from model.kernels.sampling import filtered
-from model.kernels.step import Capacity
+from model.backends.cpu.backend import CpuBackend
+from model.backends.step import Capacity
+from model.networks.sampling import filtered
 from tests.steps import draws, page_table, random_network, step
 
 VOCAB, DRAWS = 700, 6000

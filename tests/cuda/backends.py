@@ -1,5 +1,5 @@
-from model.kernels.cuda.backend import CudaBackend
-from model.kernels.step import Capacity
+from model.backends.cuda.backend import CudaBackend
+from model.backends.step import Capacity
 from tests.steps import page_table
 
 TINY = {"vocab_size": 65, "context": 100, "width": 32, "layers": 1, "heads": 2}

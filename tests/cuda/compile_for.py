@@ -14,10 +14,10 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from model.config import Config
-from model.kernels.cuda.card import Card
-from model.kernels.cuda.tilings import find_table
-from model.network import GPT
+from model.backends.cuda.card import Card
+from model.backends.cuda.tilings import find_table
+from model.networks.config import Config
+from model.networks.gpt2 import GPT
 from tests.cuda.backends import build
 
 
@@ -35,7 +35,7 @@ def main(name, sm, shape, *buckets):
         network = GPT(Config(**json.loads(shape), layers=1))
     with (
         patch.object(JITFunction, "run", compile_only),
-        patch("model.kernels.cuda.backend.select_card", return_value=Card(name, divmod(int(sm), 10))),
+        patch("model.backends.cuda.backend.select_card", return_value=Card(name, divmod(int(sm), 10))),
     ):
         backend, _ = build(network.to_empty(device="cpu"), "cpu", slots=256, rows=2048, picks=256, pages=1)
         for plan in backend.plans:

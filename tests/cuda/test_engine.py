@@ -7,8 +7,8 @@ from app.engine.engine import Engine
 from app.engine.messages import Options, Prompt, Submit
 from app.engine.scheduler import Scheduler
 from app.metrics import Ledger
-from model.kernels.cuda.backend import CudaBackend
-from model.kernels.step import Capacity
+from model.backends.cuda.backend import CudaBackend
+from model.backends.step import Capacity
 from tests.steps import random_network
 
 PROMPT = list(range(3, 22))

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from model.config import SIZES, Config
+from model.backends.cuda.backend import CudaBackend
+from model.backends.plain import PlainBackend
+from model.backends.step import LAST_DRAWN, PAGE, pages_for
 from model.errors import UserError
-from model.kernels.cuda.backend import CudaBackend
-from model.kernels.plain import PlainBackend
-from model.kernels.step import LAST_DRAWN, PAGE, pages_for
-from model.network import GPT
+from model.networks.config import SIZES, Config
+from model.networks.gpt2 import GPT
 from tests.cuda.backends import TINY, build, capacity_for
 from tests.steps import draws, random_network, step
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import model
-from model.kernels.choose import mean_kl
-from model.kernels.step import LAST_DRAWN
+from model.backends.choose import mean_kl
+from model.backends.step import LAST_DRAWN
 from tests.cuda.backends import build
 from tests.steps import draws, step
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from model.kernels.sampling import filtered
+from model.networks.sampling import filtered
 from tests.cuda.backends import TINY, build
 from tests.steps import draws, random_network, step
 

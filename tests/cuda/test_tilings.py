@@ -5,13 +5,13 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
-from model.config import SIZES, Config
+from model.backends.cuda import tune
+from model.backends.cuda.backend import CudaBackend
+from model.backends.cuda.card import Card, select_card
+from model.backends.cuda.memory import padded_vocab
+from model.backends.cuda.tilings import Product, Tiling, default_tiling, find_table, saved_path, tiling_for, write_table
 from model.errors import UserError
-from model.kernels.cuda import tune
-from model.kernels.cuda.backend import CudaBackend
-from model.kernels.cuda.card import Card, select_card
-from model.kernels.cuda.memory import padded_vocab
-from model.kernels.cuda.tilings import Product, Tiling, default_tiling, find_table, saved_path, tiling_for, write_table
+from model.networks.config import SIZES, Config
 from tests.cuda.backends import TINY, build, capacity_for
 from tests.steps import random_network, step
 

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import torch
 
-from model.kernels.step import LAST_DRAWN, PAGE
+from model.backends.step import LAST_DRAWN, PAGE
 
 VOCAB, EOS = 12, 0
 

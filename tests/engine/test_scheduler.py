@@ -11,7 +11,7 @@ from app.engine.engine import Engine
 from app.engine.messages import Options, Prompt, Submit
 from app.engine.scheduler import Scheduler
 from app.metrics import Ledger
-from model.kernels.step import Capacity
+from model.backends.step import Capacity
 from tests.engine.fake import EOS, VOCAB, FakeBackend, logits_after
 
 CONTEXT = 56

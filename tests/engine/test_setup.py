@@ -6,11 +6,11 @@ import pytest
 
 from app.engine.setup import open_backend, plan_capacity
 from app.settings import EngineSettings
+from model.backends.cpu.backend import CpuBackend
+from model.backends.plain import PlainBackend
+from model.backends.step import Capacity
 from model.checkpoints import open_checkpoint
 from model.errors import UserError
-from model.kernels.cpu.backend import CpuBackend
-from model.kernels.plain import PlainBackend
-from model.kernels.step import Capacity
 from model.machine import free_memory, usable_cores
 from tests.steps import random_network
 

@@ -24,7 +24,7 @@ import sys
 from app import cli, supervisor
 
 def run_engine(self, run=supervisor.Supervisor.run_engine):
-    from model.kernels.cpu.backend import CpuBackend
+    from model.backends.cpu.backend import CpuBackend
 
     def forward(self, step, forward=CpuBackend.forward):
         if step.tokens.tolist()[-3:] == [6, 6, 6]:

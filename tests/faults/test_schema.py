@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from model.checkpoints import save_folder
-from model.tokenizer import read_vocabulary
+from model.tokenizers.tokenizer import read_vocabulary
 from tests.steps import random_network
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis.strategies import integers
 
 from model import Tokenizer, UserError, WindowDataset, data_loader
-from model.tokenizer import Vocabulary
+from model.tokenizers.tokenizer import Vocabulary
 
 LETTERS = Tokenizer(Vocabulary.of_text("abcdefghijk", "<|endoftext|>"))
 

@@ -1,8 +1,8 @@
 import pytest
 
 from model import Tokenizer, UserError
-from model.documents import read_documents, tokenize_documents
-from model.tokenizer import Vocabulary
+from model.data.documents import read_documents, tokenize_documents
+from model.tokenizers.tokenizer import Vocabulary
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

@@ -3,7 +3,7 @@ import torch
 
 import model
 from model import Bigram, UserError
-from model.kernels.sampling import sample
+from model.networks.sampling import sample
 from tests.steps import random_network
 
 SMALL = {"vocab_size": 50, "context": 12, "width": 32, "layers": 2, "heads": 4}

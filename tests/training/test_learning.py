@@ -7,7 +7,7 @@ from matplotlib.image import imread
 import model
 from app.commands.launch import launch
 from model import Tokenizer, UserError
-from model.tokenizer import Vocabulary
+from model.tokenizers.tokenizer import Vocabulary
 from model.training.corpus import Corpus
 from model.training.recipe import Recipe
 from model.training.trainer import compute_dtype

@@ -1,0 +1,48 @@
+"""The contract between the engine and a back end."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from model.backends.step import Ints, Step
+
+
+class Backend(ABC):
+    """Runs steps. A row's logits and its draw never depend on the other rows, nor on how a prompt was cut up.
+
+    That holds for overflows too: a row that is not finite spoils only itself and the later rows of its own sequence.
+    The kernels check no bounds: ids, positions and counts are validated before they get here.
+    """
+
+    description: str  # for the start-up log
+    device: torch.device  # where the logits and the drawn tokens are
+    overlapped = False  # calls return before the work is done; only then can a step hold LAST_DRAWN
+    spare_rows = 0  # a step this small costs about as much as one row, so it can be filled with guesses
+
+    @abstractmethod
+    def forward(self, step: Step) -> Tensor:
+        """Stores the rows' keys and values. Returns fp32 logits [picks, vocab_size], each row contiguous.
+
+        The caller may change them in place before `draw`, which may spoil them.
+        """
+
+    @abstractmethod
+    def logprobs(self, picks: Ints) -> Tensor:
+        """The log-softmax of these rows of the last `forward`'s logits. The next call may overwrite it."""
+
+    @abstractmethod
+    def draw(self, step: Step) -> Tensor:
+        """Draws int32 tokens [draws], on the device, from the last `forward`. The next `draw` overwrites them."""
+
+    def forward_and_draw(self, step: Step) -> Tensor:
+        """Both calls in one, for a step that has draws and whose logits nobody reads or changes."""
+        self.forward(step)
+        return self.draw(step)
+
+    @abstractmethod
+    def copy_page(self, source: int, target: int) -> None:
+        """Copies a page of the cache, in every layer."""
+
+    def rest(self, free_pages: list[int]) -> None:  # noqa: B027 (most back ends keep their memory)
+        """The engine is idle: the memory behind these pages may go back to the system."""

@@ -1,0 +1,122 @@
+"""Finds the fastest tilings for this machine's card.
+
+One product's tiling is varied at a time, and the whole step is timed. A kernel timed alone would mislead: its weights
+would stay in the L2 cache, and it would not overlap its neighbours.
+"""
+
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from triton.runtime.errors import OutOfResources
+
+from model.backends.cuda.backend import CudaBackend
+from model.backends.cuda.card import select_card
+from model.backends.cuda.plan import Plan
+from model.backends.cuda.tilings import Product, Table, Tiling, default_tiling, read_table, saved_path, write_table
+from model.backends.step import Capacity, Draws, Step, pages_for
+from model.networks.config import Config
+from model.networks.gpt2 import GPT
+
+log = logging.getLogger("gpt2")
+
+SLOTS, ROWS, PROMPT = 256, 2048, 128
+
+
+def _grid(*choices: tuple[int, ...]) -> list[Tiling]:
+    return [Tiling(*values) for values in itertools.product(*choices)]
+
+
+THIN = [
+    *_grid((16,), (16, 32, 64), (128, 256), (2, 4), (4, 7)),
+    *_grid((16,), (16,), (512,), (2, 4), (4, 7)),
+    *_grid((32,), (32, 64), (128,), (4,), (5,)),
+]
+MIDDLE = [
+    *_grid((64,), (16, 32, 64, 128), (64, 128), (4,), (4, 6)),
+    *_grid((64,), (16, 32), (256,), (4,), (4,)),
+    *_grid((64,), (32, 64), (64,), (4,), (8, 10)),
+]
+WIDE = [*_grid((128,), (64, 128), (64,), (4, 8), (3, 4)), Tiling(128, 256, 64, 8, 3), Tiling(256, 64, 64, 8, 4)]
+HEAD = [Tiling(16, 64, 128, 4, 4), *_grid((16, 64), (64, 128), (64,), (4,), (4,)), *WIDE]
+
+
+def candidates(rows: int, is_head: bool) -> list[Tiling]:
+    if is_head:
+        return HEAD
+    return THIN + MIDDLE if rows <= 64 else MIDDLE + WIDE
+
+
+def typical_step(rows: int, context: int) -> Step:
+    """What a bucket mostly runs: a lone stream in the smallest, decoding rows up to one a slot, and prompts beyond."""
+    length = 1 if rows <= SLOTS else PROMPT
+    sequences = 1 if rows == 16 else rows // length
+    index, pages = np.arange(sequences * length, dtype=np.int32), pages_for(length)
+    page_table = np.zeros((sequences, pages_for(context)), np.int32)
+    page_table[:, :pages] = np.arange(sequences * pages).reshape(sequences, pages)
+    return Step(index, index % length, index // length, page_table, index[length - 1 :: length], Draws.greedy(0))
+
+
+def seconds_for(replay: Callable[[], object]) -> float:
+    """The best of three runs, each of four steps."""
+    times = []
+    for _ in range(3):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(4):
+            replay()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) / 4)
+    return min(times)
+
+
+def tune_bucket(backend: CudaBackend, plan: Plan, table: Table) -> None:
+    """Puts the best tiling for each of this bucket's products into `table`."""
+    network = backend.network
+    logits = backend.forward(typical_step(plan.rows, network.config.context))
+    expected = logits.clone()
+
+    def trial(product: Product, tiling: Tiling) -> float:
+        try:
+            replay = backend.record(plan, table | {product: tiling})
+        except OutOfResources:
+            return math.inf
+        seconds = seconds_for(replay)
+        # Buckets have different tilings, so one that changed a single bit would make tokens depend on the load.
+        return seconds if torch.equal(logits, expected) else math.inf
+
+    layers = [layer for layer in network.h[0].modules() if isinstance(layer, nn.Linear)]
+    if plan.picks == plan.rows:  # larger buckets run the head on no more rows
+        layers.append(network.lm_head)
+    for layer in layers:
+        product = Product(plan.rows, *layer.weight.shape)
+        options = {default_tiling(product, backend.card), *candidates(plan.rows, layer is network.lm_head)}
+        finalists = sorted(options, key=partial(trial, product))[:3]
+        table[product] = min(finalists, key=partial(trial, product))  # timed again, since one of them was just lucky
+
+
+def tune(sizes: list[str], device: str = "cuda") -> Path:
+    """Tunes for each named size of GPT-2, and returns the file in which the back end will find the result."""
+    configs = [Config.of_size(size) for size in sizes]
+    path = saved_path(select_card(torch.device(device)))
+    saved = read_table(path)
+    for size, config in zip(sizes, configs, strict=True):
+        # Random weights do the same work, and this many layers are enough to overflow the L2 cache.
+        network = GPT(replace(config, layers=12 if config.width < 1024 else 6))
+        capacity = Capacity(slots=SLOTS, rows=ROWS, picks=SLOTS, pages=SLOTS, vocab_size=config.vocab_size)
+        backend = CudaBackend(network, capacity, device, table={})
+        table: Table = {}
+        for plan in backend.plans:
+            log.info("Tuning %s for steps of up to %d rows", size, plan.rows)
+            tune_bucket(backend, plan, table)
+        saved |= table
+        write_table(path, saved)
+    return path

@@ -1,0 +1,86 @@
+"""What the engine asks of a back end in one step.
+
+- A *slot* is the number that a running sequence keeps from its admission to its end.
+- A *row* is one token of one sequence. A step is a flat list of rows.
+- A *pick* is a row whose logits are wanted, to draw the next token or to score a known one.
+- A *page* is a block of the key/value cache that holds PAGE tokens of one sequence.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE = 16  # tokens in a page of the key/value cache
+LAST_DRAWN = -1  # stands for the token that was last drawn for a slot, which the host has not seen yet
+NOT_FINITE = -2  # drawn in place of a token from a row whose logits hold NaN or +inf
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The most that a back end is ever asked for. It allocates for this once."""
+
+    slots: int  # sequences that run at once
+    rows: int  # tokens in a step
+    picks: int  # rows in a step whose logits are wanted
+    pages: int  # pages in the cache
+    vocab_size: int  # ids that can be drawn; the head's rows beyond are padding
+
+
+@dataclass
+class Draws:
+    """How to draw a token from each of a step's first picks. Every array has one entry a draw.
+
+    The filters apply in transformers' order: temperature, top-k, top-p, min-p, typical-p. Tokens that tie are kept or
+    dropped together, and one always survives. A logit of -inf is never drawn; each row has a finite one.
+    """
+
+    keys: NDArray[np.int64]  # random bits made of (seed, choice, position): the draw's only source of chance
+    temperatures: Floats  # 0 takes the likeliest token (the lowest id of a tie); otherwise at least 1e-6
+    top_ks: Ints  # 0 is off; otherwise under the vocabulary's size
+    top_ps: Floats  # 1 is off
+    min_ps: Floats  # 0 is off
+    typical_ps: Floats  # 1 is off
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def filters(self, i: int) -> tuple[float, int, float, float, float]:
+        """One draw's settings, as `sampling.filtered` takes them."""
+        top_p, min_p, typical_p = (float(values[i]) for values in (self.top_ps, self.min_ps, self.typical_ps))
+        return float(self.temperatures[i]), int(self.top_ks[i]), top_p, min_p, typical_p
+
+    @classmethod
+    def greedy(cls, count: int) -> "Draws":
+        zeros, ones = np.zeros(count, np.float32), np.ones(count, np.float32)
+        return cls(np.zeros(count, np.int64), zeros, np.zeros(count, np.int32), ones, zeros.copy(), ones.copy())
+
+
+@dataclass
+class Step:
+    """A flat batch: one row a token, with no padding. A sequence's rows are adjacent and in order."""
+
+    tokens: Ints  # [rows]
+    positions: Ints  # [rows]
+    slots: Ints  # [rows]: whose token it is
+    page_table: Ints  # [all slots, pages in a context]: where each slot's keys and values are kept
+    picks: Ints  # the rows whose logits are wanted, maybe none: first those to draw from, then those only scored
+    draws: Draws
+
+    def tiles(self, height: int) -> tuple[Ints, Ints]:
+        """Cuts each sequence's rows into runs of at most `height`. Returns each run's first row and its row count."""
+        rows = np.arange(len(self.slots), dtype=np.int32)
+        begins = np.ones(len(rows), np.bool_)
+        begins[1:] = self.slots[1:] != self.slots[:-1]
+        firsts = rows[(rows - np.maximum.accumulate(rows * begins)) % height == 0]
+        counts = -firsts
+        counts[:-1] += firsts[1:]
+        counts[-1] += len(rows)
+        return firsts, counts

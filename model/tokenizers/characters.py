@@ -1,0 +1,44 @@
+"""Character vocabularies, in the forms that training scripts leave them."""
+
+import io
+import pickle
+from pathlib import Path
+from typing import NoReturn
+
+from model.errors import UserError
+from model.tokenizers.vocabulary import Vocabulary
+
+TABLE_NAMES = ("itos", "stoi", "chars")
+
+
+def from_table(table: object) -> Vocabulary | None:
+    """Reads characters in id order, or a map either way between them and ids, bare or under a usual name."""
+    if isinstance(table, dict):
+        for name in TABLE_NAMES:
+            if name in table:
+                return from_table(table[name])
+        pairs = [(value, key) if isinstance(value, int) else (key, value) for key, value in table.items()]
+        by_id = {str(index): character for index, character in pairs}  # JSON turns integer keys into strings
+        table = [by_id.get(str(index)) for index in range(len(pairs))]
+    if not isinstance(table, str | list | tuple) or not all(map(_is_character, table)):
+        return None
+    return Vocabulary.of_characters(table) if 0 < len(table) == len(set(table)) else None
+
+
+def _is_character(value: object) -> bool:
+    return isinstance(value, str) and len(value) == 1 and not "\ud800" <= value <= "\udfff"
+
+
+class _DataUnpickler(pickle.Unpickler):
+    """Builds dicts, lists, strings and numbers. With no way to name a function, a pickle can call none."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it refers to {module}.{name}")
+
+
+def read_pickle(path: Path) -> object:
+    """The contents of nanoGPT's meta.pkl."""
+    try:
+        return _DataUnpickler(io.BytesIO(path.read_bytes())).load()
+    except Exception as error:  # a damaged pickle can raise almost anything
+        raise UserError(f"{path} is not a pickle of plain data ({error}): save the characters as JSON.") from error
