@@ -26,7 +26,7 @@ ENTRYPOINT ["gpt2-server"]
 CMD ["serve"]
 
 FROM base AS wheel
-COPY pyproject.toml README.md LICENSE /src/
+COPY pyproject.toml README.md LICENSE gpt2_server.py /src/
 COPY app /src/app
 COPY model /src/model
 RUN pip wheel --no-deps --wheel-dir /opt/dist /src

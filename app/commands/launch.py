@@ -12,8 +12,7 @@ from pathlib import Path
 
 from model.errors import UserError
 
-# -P keeps the working folder, where users have a model.py or an app.py of their own, off the import path.
-COMMAND = (sys.executable, "-P", "-m", "app")
+COMMAND = (sys.executable, "-P", "-m", "gpt2_server")  # -P keeps the working folder off the import path
 
 
 @dataclass
