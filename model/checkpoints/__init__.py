@@ -5,7 +5,7 @@ those are) and `assemble` (the network).
 """
 
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from model import hub
@@ -18,6 +18,7 @@ from model.networks.bigram import Bigram
 from model.networks.gpt2 import GPT
 from model.tokenizers import bpe, characters
 from model.tokenizers.find import find_vocabulary, read_vocabulary
+from model.tokenizers.tokenizer import Tokenizer
 from model.tokenizers.vocabulary import Vocabulary
 
 __all__ = ["Checkpoint", "load_network", "open_checkpoint", "save_folder"]
@@ -33,6 +34,22 @@ class Checkpoint:
     name: str  # what to call it in replies: never a whole path
     hub_id: str | None  # where a client can load the same tokenizer
     vocab_size: int  # the ids that may be sampled: the network's, less its padding rows
+    end_ids: tuple[int, ...] = ()  # every id that ends a text
+    sampling_defaults: dict[str, float | int] = field(default_factory=dict)  # by the names of /generate's options
+
+    @classmethod
+    def of_network(cls, network: GPT | Bigram, tokenizer: str | Path | Tokenizer | None = None) -> "Checkpoint":
+        """For a network in memory, which is used as it is. Without a `tokenizer` it gets GPT-2's, if its rows fit."""
+        rows = network.config.vocab_size
+        if isinstance(tokenizer, Tokenizer):
+            vocabulary = tokenizer.vocabulary
+        elif tokenizer is not None:
+            vocabulary = read_vocabulary(tokenizer)
+        elif _fits(_GPT2_TOKENS, rows):
+            vocabulary = read_vocabulary(_GPT2)
+        else:
+            return cls(network, None, "model", None, rows)
+        return cls(network, vocabulary, "model", None, min(rows, vocabulary.size), _end_ids(vocabulary))
 
 
 def load_network(name_or_path: str | Path, heads: int | None = None) -> GPT | Bigram:
@@ -40,7 +57,9 @@ def load_network(name_or_path: str | Path, heads: int | None = None) -> GPT | Bi
     return deepcopy(assemble(folders.read(hub.locate(name_or_path)), heads))
 
 
-def open_checkpoint(name_or_path: str | Path, heads: int | None = None, tokenizer: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    name_or_path: str | Path, heads: int | None = None, tokenizer: str | Path | None = None, revision: str | None = None
+) -> Checkpoint:
     """The network and its tokenizer. `heads` is for files that do not record it; `tokenizer` replaces their own."""
     place = hub.locate(name_or_path)
     contents = folders.read(place)
@@ -62,7 +81,12 @@ def open_checkpoint(name_or_path: str | Path, heads: int | None = None, tokenize
         name=str(name_or_path) if isinstance(place, str) else _last_part(place),
         hub_id=None if vocabulary is None else _hub_id(vocabulary, source),
         vocab_size=rows if vocabulary is None else vocabulary.size,
+        end_ids=_end_ids(vocabulary),
     )
+
+
+def _end_ids(vocabulary: Vocabulary | None) -> tuple[int, ...]:
+    return () if vocabulary is None or vocabulary.eos_id is None else (vocabulary.eos_id,)
 
 
 def _own_vocabulary(place: str | Path, contents: Contents, rows: int) -> Vocabulary | None:

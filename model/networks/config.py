@@ -33,6 +33,7 @@ class Config:
     eps: float = 1e-5
     bias: bool = True  # on the norms, and on every projection except Q/K/V and the head
     qkv_bias: bool = True
+    head_bias: bool = False
     tied_head: bool = True
     scale_by_head_width: bool = True  # attention scores are divided by sqrt(head width)
     scale_by_layer: bool = False  # and those of layer i, counted from 0, by i + 1

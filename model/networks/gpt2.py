@@ -46,7 +46,7 @@ class GPT(LanguageModel):
         self.wpe = nn.Embedding(config.context, config.width)
         self.h = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
         self.ln_f = nn.LayerNorm(config.width, config.eps, bias=config.bias)
-        self.lm_head = nn.Linear(config.width, config.vocab_size, bias=False)
+        self.lm_head = nn.Linear(config.width, config.vocab_size, bias=config.head_bias)
         if config.tied_head:
             self.lm_head.weight = self.wte.weight
         if not self.wte.weight.is_meta:  # a loader builds on the meta device, then puts its own tensors in

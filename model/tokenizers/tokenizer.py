@@ -1,7 +1,7 @@
 """Text to token ids and back, with the ids that transformers gives. Importing this does not import torch."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import tiktoken
 
@@ -71,6 +71,8 @@ class _AddedTokens:
 
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.start_ids: list[int] = []  # the tokens that go before a prompt; `encode` does not add them
         self.size = vocabulary.size
         self.pieces = vocabulary.pieces
         self.eos_id = vocabulary.eos_id
@@ -108,3 +110,7 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """Bytes that are not UTF-8 become U+FFFD. Spaces are never tidied."""
         return b"".join([self.pieces[index] for index in ids]).decode(errors="replace")
+
+    def decode_stream(self, prompt_ids: Sequence[int]) -> Callable[[int], bytes]:
+        """A function that takes each new token's id, in order, and returns the bytes that it adds after the prompt."""
+        return self.pieces.__getitem__
