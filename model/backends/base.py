@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from model.backends.step import Ints, Step
+from model.backends.step import PAGE, Ints, Step
 
 
 class Backend(ABC):
@@ -13,12 +13,15 @@ class Backend(ABC):
 
     That holds for overflows too: a row that is not finite spoils only itself and the later rows of its own sequence.
     The kernels check no bounds: ids, positions and counts are validated before they get here.
+    Any one thread at a time may call a back end, and it need not be the thread that built it.
     """
 
     description: str  # for the start-up log
     device: torch.device  # where the logits and the drawn tokens are
     overlapped = False  # calls return before the work is done; only then can a step hold LAST_DRAWN
     spare_rows = 0  # a step this small costs about as much as one row, so it can be filled with guesses
+    buckets: tuple[int, ...] = ()  # sizes of step that each run code of their own, for the check at start-up
+    key_block = PAGE  # keys that attention takes at a time: that check goes on into a second block
 
     @abstractmethod
     def forward(self, step: Step) -> Tensor:
@@ -33,7 +36,10 @@ class Backend(ABC):
 
     @abstractmethod
     def draw(self, step: Step) -> Tensor:
-        """Draws int32 tokens [draws], on the device, from the last `forward`. The next `draw` overwrites them."""
+        """Draws int32 tokens [draws], on the device, for the step of the last `forward`.
+
+        The next `forward` or `draw` may overwrite them. After NOT_FINITE, the slot's LAST_DRAWN is some valid id.
+        """
 
     def forward_and_draw(self, step: Step) -> Tensor:
         """Both calls in one, for a step that has draws and whose logits nobody reads or changes."""

@@ -3,7 +3,7 @@
 - A *slot* is the number that a running sequence keeps from its admission to its end.
 - A *row* is one token of one sequence. A step is a flat list of rows.
 - A *pick* is a row whose logits are wanted, to draw the next token or to score a known one.
-- A *page* is a block of the key/value cache that holds PAGE tokens of one sequence.
+- A *page* is a block of the key/value cache that holds PAGE tokens of one sequence. An *entry* holds one token.
 """
 
 from dataclasses import dataclass
@@ -21,6 +21,18 @@ Floats = NDArray[np.float32]
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
+
+
+def cache_entries(page_table: Ints, slots: NDArray[np.integer], positions: NDArray[np.integer]) -> NDArray[np.integer]:
+    """Where these tokens' keys and values are kept, counted in tokens from the start of the cache."""
+    pages, offsets = np.divmod(positions, PAGE)
+    entries: NDArray[np.integer] = page_table[slots, pages] * PAGE + offsets
+    return entries
+
+
+def padded_vocab(vocab_size: int) -> int:
+    """The length of a row of logits in memory. Rows are all aligned alike, as PyTorch's sums follow the alignment."""
+    return -(-vocab_size // 256) * 256
 
 
 @dataclass(frozen=True)
@@ -54,13 +66,24 @@ class Draws:
 
     def filters(self, i: int) -> tuple[float, int, float, float, float]:
         """One draw's settings, as `sampling.filtered` takes them."""
-        top_p, min_p, typical_p = (float(values[i]) for values in (self.top_ps, self.min_ps, self.typical_ps))
-        return float(self.temperatures[i]), int(self.top_ks[i]), top_p, min_p, typical_p
+        return (
+            float(self.temperatures[i]),
+            int(self.top_ks[i]),
+            float(self.top_ps[i]),
+            float(self.min_ps[i]),
+            float(self.typical_ps[i]),
+        )
 
     @classmethod
     def greedy(cls, count: int) -> "Draws":
-        zeros, ones = np.zeros(count, np.float32), np.ones(count, np.float32)
-        return cls(np.zeros(count, np.int64), zeros, np.zeros(count, np.int32), ones, zeros.copy(), ones.copy())
+        return cls(
+            keys=np.zeros(count, np.int64),
+            temperatures=np.zeros(count, np.float32),
+            top_ks=np.zeros(count, np.int32),
+            top_ps=np.ones(count, np.float32),
+            min_ps=np.zeros(count, np.float32),
+            typical_ps=np.ones(count, np.float32),
+        )
 
 
 @dataclass
