@@ -1,3 +1,4 @@
+import os
 from importlib.util import find_spec
 
 import httpx
@@ -6,10 +7,9 @@ import torch
 from hypothesis import settings
 
 from app.commands.launch import launch
-from tests.cuda.interpreter import use_interpreter
 
 if find_spec("triton") and not torch.cuda.is_available():
-    use_interpreter()  # here, because transformers imports Triton too
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton, as transformers does
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

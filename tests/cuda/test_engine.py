@@ -34,10 +34,8 @@ def run(engine, numbers, tenant):
 
 
 def test_requests_give_the_same_results_alone_and_together(device):
-    network, capacity = (
-        random_network(vocab_size=60, context=32, width=32, layers=1, heads=1),
-        Capacity(3, 16, 16, 9, 60),
-    )
+    network = random_network(vocab_size=60, context=32, width=32, layers=1, heads=1)
+    capacity = Capacity(3, 16, 16, 9, 60)
     engine = Engine(CudaBackend(network, capacity, device), Scheduler(capacity, 32, None, 9, 0), 10, Ledger())
     together = run(engine, [0, 1, 2], b"together")
     assert together == {number: run(engine, [number], b"%d" % number)[number] for number in range(3)}

@@ -11,6 +11,7 @@ from model.backends.step import LAST_DRAWN, PAGE, pages_for
 from model.errors import UserError
 from model.networks.config import SIZES, Config
 from model.networks.gpt2 import GPT
+from tests.backends.overflow import assert_overflow_is_contained, network_with_a_bad_token
 from tests.cuda.backends import TINY, build, capacity_for
 from tests.steps import draws, random_network, step
 
@@ -41,6 +42,7 @@ def assert_matches_network(network, device, length=5, **limits):
         {"activation": "relu", "bias": False},
         {"activation": "gelu_erf", "qkv_bias": False},
         {"eps": 0.1, "tied_head": False},
+        {"head_bias": True},
         {"scale_by_head_width": False},
         {"scale_by_layer": True, "layers": 2},
         {"width": 32, "heads": 4, "mlp_width": 40},
@@ -80,7 +82,8 @@ def test_padding_rows_of_the_head_are_left_out(device):
 def test_a_mixed_batch_matches_the_plain_back_end(device):
     network = random_network(**TINY | {"layers": 2})
     capacity, table = capacity_for(network)
-    fast, plain = CudaBackend(network, capacity, device), PlainBackend(network, capacity, "cpu")
+    fast = CudaBackend(network, capacity, device)
+    plain = PlainBackend(network, capacity, "cpu")
     for chunks, picks in [
         ([(2, 0, text(18)), (0, 0, text(3, 1))], [20, 17, 4]),
         ([(0, 3, [7]), (2, 18, [9]), (1, 0, text(4, 2))], [1, 0, 5]),
@@ -90,12 +93,14 @@ def test_a_mixed_batch_matches_the_plain_back_end(device):
 
 def test_chunks_and_neighbours_change_no_bit(device):
     """The text fills a context that ends inside a page, and spans two blocks of keys."""
-    network, tokens = random_network(**TINY), text(TINY["context"])
+    network = random_network(**TINY)
+    tokens = text(TINY["context"])
     backend, table = build(network, device, rows=100)
     whole = run(backend, table, (0, 0, tokens))
     assert_near(whole, network(torch.tensor([tokens]))[0])
 
-    parts, start = [], 0
+    parts = []
+    start = 0
     for length, neighbours in [(1, 0), (21, 3), (39, 17), (5, 1), (33, 0), (1, 6)]:
         chunks = (2, 0, text(neighbours, start)), (1, start, tokens[start : start + length])
         parts.append(run(backend, table, *chunks)[neighbours:])
@@ -105,7 +110,8 @@ def test_chunks_and_neighbours_change_no_bit(device):
 
 def test_steps_without_picks_fill_the_cache(device):
     """Nothing waits between these steps, so on a card the host runs ahead of its own copies."""
-    network, tokens = random_network(**TINY), text(6)
+    network = random_network(**TINY)
+    tokens = text(6)
     backend, table = build(network, device)
     expected = run(backend, table, (0, 0, tokens))[-1:]
     if device == "cuda":
@@ -116,7 +122,8 @@ def test_steps_without_picks_fill_the_cache(device):
 
 
 def test_the_most_tiles_and_more_picks_than_rows(device):
-    network, tokens = random_network(**TINY), text(17)
+    network = random_network(**TINY)
+    tokens = text(17)
     backend, table = build(network, device, slots=3, rows=19, picks=40)
     logits = run(backend, table, (0, 0, tokens[:1]), (1, 0, tokens[:1]), (2, 0, tokens), picks=[18, 0] * 20)
     assert_near(logits, network(torch.tensor([tokens]))[0, [16, 0] * 20])
@@ -126,7 +133,7 @@ def test_nan_in_unused_memory_changes_nothing(device):
     backend, table = build(random_network(**TINY | {"width": 48}), device)
     results = []
     for filling in (0, torch.nan):
-        for tensor in vars(backend.memory).values():
+        for tensor in vars(backend.buffers).values():
             if tensor.is_floating_point():
                 tensor.fill_(filling)
         results.append(run(backend, table, (1, 0, text(3))))
@@ -156,13 +163,15 @@ def test_cache_offsets_past_int32(device):
     network = random_network(**TINY)
     far = 2**31 // (PAGE * 2 * TINY["width"]) + 1
     backend, _ = build(network, device, slots=1, rows=3, pages=far + 1)
-    table, tokens = np.full((1, pages_for(TINY["context"])), far, np.int32), text(3)
+    table = np.full((1, pages_for(TINY["context"])), far, np.int32)
+    tokens = text(3)
     assert_near(run(backend, table, (0, 0, tokens)), network(torch.tensor([tokens]))[0])
-    assert backend.memory.cache[0, far, :3].any()
+    assert backend.buffers.cache[0, far, :3].any()
 
 
 def test_the_network_is_neither_changed_nor_kept(device):
-    network, tokens = random_network(**TINY, bias=False), text(3)
+    network = random_network(**TINY, bias=False)
+    tokens = text(3)
     c_fc = network.h[0].mlp.c_fc
     c_fc.weight.data = c_fc.weight.T.contiguous().T  # as a loader leaves it
     before = {name: tensor.clone() for name, tensor in network.state_dict().items()}
@@ -187,3 +196,21 @@ def test_shapes_that_are_not_covered(device, shape, message):
         network = GPT(Config(**shape))
     with pytest.raises(UserError, match=message):
         build(network, device)
+
+
+def test_one_graph_draws_what_two_draw(device):
+    backend, table = build(random_network(**TINY), device)
+    batch = step(table, (2, 0, text(3)), (0, 0, text(2, 1)), picks=[2, 4, 0], draw=draws([1, 2], top_p=0.9))
+    fused = backend.forward_and_draw(batch).tolist()
+    assert backend.buffers.last_drawn.tolist() == [fused[1], 0, fused[0]]
+    backend.buffers.last_drawn.zero_()
+    backend.forward(batch)
+    assert not backend.buffers.last_drawn.any()  # the sampler in that graph has drawn nothing
+    assert backend.draw(batch).tolist() == fused
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the interpreter's NumPy
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_row_that_is_not_finite_spoils_only_what_follows_it(device, layers):
+    network = network_with_a_bad_token(**TINY | {"layers": layers})
+    assert_overflow_is_contained(*build(network, device))

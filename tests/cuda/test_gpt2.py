@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import model
-from model.backends.choose import mean_kl
+from model.backends.probe import mean_kl
 from model.backends.step import LAST_DRAWN
 from tests.cuda.backends import build
 from tests.steps import draws, step
@@ -22,12 +22,14 @@ def gpt2():
 
 def generate(backend, table, count, temperature):
     """Queues every step and its copy to the host before waiting for any."""
-    copies, start, tokens = [], 0, PROMPT
+    copies = []
+    start = 0
+    tokens = PROMPT
     for key in range(count):
         batch = step(table, (0, start, tokens), picks=[len(tokens) - 1], draw=draws([key], temperature))
-        backend.forward(batch)
-        copies.append(backend.draw(batch).to("cpu", non_blocking=True))
-        start, tokens = start + len(tokens), [LAST_DRAWN]
+        copies.append(backend.forward_and_draw(batch).to("cpu", non_blocking=True))
+        start += len(tokens)
+        tokens = [LAST_DRAWN]
     torch.cuda.synchronize()
     return torch.cat(copies).tolist()
 
@@ -49,7 +51,7 @@ def test_every_bucket_gives_the_same_bits(gpt2):
     """Each has its own graph and tilings."""
     _, backend, table = gpt2
     alone = backend.forward(step(table, (0, 0, PROMPT))).clone()
-    for plan in backend.plans:
-        others = [(slot, 0, [13] * (plan.rows // 4 - 2)) for slot in range(1, 5)]
-        batch = step(table, *others, (0, 0, PROMPT), picks=range(plan.rows - 8, plan.rows - 2))
-        assert torch.equal(backend.forward(batch), alone), plan.rows
+    for rows in backend.buckets:
+        others = [(slot, 0, [13] * (rows // 4 - 2)) for slot in range(1, 5)]
+        batch = step(table, *others, (0, 0, PROMPT), picks=range(rows - 8, rows - 2))
+        assert torch.equal(backend.forward(batch), alone), rows

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from model.backends.step import NOT_FINITE
 from model.networks.sampling import filtered
 from tests.cuda.backends import TINY, build
 from tests.steps import draws, random_network, step
@@ -13,14 +14,20 @@ LIKELY = [4199, 3, 4096, 4095, 700, 0]  # on both sides of their border
 @pytest.fixture
 def draw(device):
     """Draws from the given logits, one row for all keys or one each. The head's padding holds the highest."""
-    backend, table = build(random_network(**TINY | {"vocab_size": VOCAB}), device, slots=1, rows=16, picks=4096)
-    backend.memory.logits[:, VOCAB:] = 1e9
+    picks = 4096 if device == "cuda" else 32
+    backend, table = build(random_network(**TINY | {"vocab_size": VOCAB}), device, slots=1, rows=16, picks=picks)
+    [graphs] = backend.graphs
+    backend.buffers.logits[:, VOCAB:] = 1e9
 
     def draw(logits, keys, **filters):
-        backend.memory.logits[: len(keys), :VOCAB] = logits
-        return backend.draw(step(table, (0, 0, [0]), picks=[0] * len(keys), draw=draws(keys, **filters))).tolist()
+        backend.buffers.logits[: len(keys), :VOCAB] = logits
+        batch = step(table, (0, 0, [0]), picks=[0] * len(keys), draw=draws(keys, **filters))
+        graphs.inputs.send(batch, fuse_draws=False)
+        graphs.draw()
+        return backend.buffers.drawn[: len(keys)].tolist()
 
-    draw.logits = backend.memory.logits
+    draw.logits = backend.buffers.logits
+    draw.last_drawn = backend.buffers.last_drawn
     return draw
 
 
@@ -50,7 +57,8 @@ SLOPE = [0.3, 0.25, 0.2, 0.12, 0.08, 0.05]
     ],
 )
 def test_support_and_distribution(draw, device, probabilities, filters, kept):
-    logits, count = logits_with(probabilities), 4096 if device == "cuda" else 32
+    logits = logits_with(probabilities)
+    count = len(draw.logits)
     expected = filtered(logits, **filters).softmax(-1) * count
     seen = torch.tensor(draw(logits, random_keys(count), **filters)).bincount(minlength=VOCAB)
     assert set(seen.nonzero()[:, 0].tolist()) == set(expected.nonzero()[:, 0].tolist()) == set(LIKELY[:kept])
@@ -90,7 +98,8 @@ def test_typical_p_keeps_the_tokens_that_its_plain_twin_keeps(draw, filters):
 
 
 def test_typical_p_follows_the_other_filters_and_applies_none_twice(draw):
-    logits, keys = logits_with([0.5, 0.14, 0.13, 0.12, 0.06, 0.05]), random_keys(12)
+    logits = logits_with([0.5, 0.14, 0.13, 0.12, 0.06, 0.05])
+    keys = random_keys(12)
     filters = {"temperature": 1.5, "top_p": 0.85, "typical_p": 0.4}
     kept = filtered(logits, **filters)
     assert kept[LIKELY[0]] == -torch.inf  # too likely to be typical
@@ -110,7 +119,8 @@ def test_greedy_takes_the_lowest_id_of_a_tie(draw):
 
 def test_each_row_obeys_only_its_own_settings_and_key(draw):
     logits = torch.randn(4, VOCAB, generator=torch.Generator().manual_seed(0))
-    keys, filters = random_keys(4), {"temperature": [0, 1, 1, 2], "top_k": [0, 5, 0, 0], "top_p": [1, 1, 0.5, 1]}
+    keys = random_keys(4)
+    filters = {"temperature": [0, 1, 1, 2], "top_k": [0, 5, 0, 0], "top_p": [1, 1, 0.5, 1]}
     together = draw(logits, keys, **filters)
     alone = [draw(logits[i], keys[i : i + 1], **{name: row[i] for name, row in filters.items()})[0] for i in range(4)]
     assert together == alone
@@ -124,8 +134,34 @@ def test_all_64_bits_of_a_key_count(draw):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the interpreter's NumPy
 @pytest.mark.parametrize("broken", [torch.nan, torch.inf])
-def test_overflowed_logits_still_give_a_valid_id(draw, broken):
+def test_a_row_that_is_not_finite_says_so_and_feeds_back_a_valid_id(draw, broken):
     """The next step looks the token up unchecked, and a kernel that never ended would take every request with it."""
-    filters = {"temperature": [0, 1, 1, 1], "top_k": [0, 0, 5, 5], "top_p": 0.9, "typical_p": [1, 1, 1, 0.5]}
-    tokens = draw(torch.full((VOCAB,), broken), [1, 2, 3, 4], **filters)
-    assert all(0 <= token < VOCAB for token in tokens)
+    logits = logits_with([1.0]).repeat(5, 1)
+    logits[[1, 2, 3], [1, 4097, 4000]] = broken
+    logits[4] = broken
+    filters = {"temperature": [1, 0, 1, 1, 1], "top_k": [0, 0, 0, 5, 5], "top_p": 0.9, "typical_p": [1, 1, 1, 1, 0.5]}
+    assert draw(logits, random_keys(5), **filters) == [LIKELY[0]] + [NOT_FINITE] * 4
+    assert 0 <= draw.last_drawn[0] < VOCAB
+
+
+@pytest.mark.parametrize("top_k", [2, 40, 200])
+def test_top_k_takes_two_more_passes_over_the_logits(draw, device, monkeypatch, top_k):
+    if device == "cuda":
+        pytest.skip("the interpreter counts the loads")
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    load = InterpreterBuilder.create_masked_load
+    sizes = []
+
+    def counted_load(builder, pointers, *rest):
+        sizes.append(pointers.data.size)
+        return load(builder, pointers, *rest)
+
+    def passes(**filters):
+        sizes.clear()
+        draw(logits, [1], **filters)
+        return sizes.count(4096) / 2
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", counted_load)
+    logits = torch.randn(VOCAB, generator=torch.Generator().manual_seed(top_k)) * 3 - 100
+    assert passes(top_k=top_k) - passes() == 2

@@ -5,8 +5,9 @@ import triton.language as tl
 from model.backends.cuda.launch import await_inputs, jit
 
 TILE_ROWS = 16  # queries that a program handles: the fewest that a tensor core takes
+BLOCK_KEYS = 64
 # One setting for every batch and card, because it fixes the order of the sums.
-SETTINGS = {"TILE": TILE_ROWS, "BLOCK_KEYS": 64, "num_warps": 2, "num_stages": 3}
+SETTINGS = {"TILE": TILE_ROWS, "BLOCK_KEYS": BLOCK_KEYS, "num_warps": 2, "num_stages": 3}
 
 
 @jit
@@ -33,16 +34,21 @@ def attend(
     The blocks of keys always start at position 0, and a key that a row may not see adds exactly zero. So a row's
     result is the same in whatever tile it lands.
     """
-    tile, head = tl.program_id(0), tl.program_id(1)
-    first, height = tl.load(tile_firsts + tile), tl.load(tile_heights + tile)
+    tile = tl.program_id(0)
+    head = tl.program_id(1)
+    first = tl.load(tile_firsts + tile)
+    height = tl.load(tile_heights + tile)
     first_position = tl.load(positions + first)
-    row, lane = tl.arange(0, TILE), tl.arange(0, BLOCK_HEAD)
-    column, in_head = head * HEAD_WIDTH + lane, (lane < HEAD_WIDTH) | (HEAD_WIDTH == BLOCK_HEAD)
-    offsets, inside = (first + row)[:, None] * WIDTH + column[None, :], (row < height)[:, None] & in_head[None, :]
+    row = tl.arange(0, TILE)
+    lane = tl.arange(0, BLOCK_HEAD)
+    column = head * HEAD_WIDTH + lane
+    in_head = (lane < HEAD_WIDTH) | (HEAD_WIDTH == BLOCK_HEAD)
+    offsets = (first + row)[:, None] * WIDTH + column[None, :]
     await_inputs(PDL)
     if height == 0:
         return
 
+    inside = (row < height)[:, None] & in_head[None, :]
     query = tl.load(queries + offsets, inside, other=0.0)
     top = tl.full((TILE,), -1e30, tl.float32)  # each row's highest score so far
     mass = tl.zeros((TILE,), tl.float32)  # the sum of its weights, where that score weighs 1
@@ -55,12 +61,14 @@ def attend(
         cached = cache + entry[:, None] * (2 * WIDTH) + column[None, :]
         # Unwritten entries may hold NaN, which a weight of zero would not hide.
         written = (position < length)[:, None] & in_head[None, :]
-        keys, values = tl.load(cached, written, other=0.0), tl.load(cached + WIDTH, written, other=0.0)
+        keys = tl.load(cached, written, other=0.0)
+        values = tl.load(cached + WIDTH, written, other=0.0)
 
         scores = tl.dot(query, tl.trans(keys)) * scale  # [TILE, BLOCK_KEYS]
         scores = tl.where(position[None, :] <= (first_position + row)[:, None], scores, -1e30)
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        weights = tl.exp2(scores - new_top[:, None])
+        shrink = tl.exp2(top - new_top)
         mass = mass * shrink + tl.sum(weights, 1)
         mixed = tl.dot(weights.to(tl.float16), values, mixed * shrink[:, None])
         top = new_top

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 import triton
 
+from model.backends.cuda.interpreter import fix_order_of_sums
 from model.errors import UserError
 
 
@@ -22,17 +23,17 @@ class Card:
 INTERPRETER = Card("the Triton interpreter", (0, 0))
 
 
-def select_card(device: torch.device) -> Card:
-    """Makes `device` the current one, which is where Triton launches."""
+def identify_card(device: torch.device) -> Card:
+    """Raises UserError for a device that the kernels do not cover."""
     if triton.knobs.runtime.interpret:
         if device.type != "cpu":
             raise UserError("TRITON_INTERPRET is set, so the Triton kernels cannot run on a card: unset it.")
+        fix_order_of_sums()
         return INTERPRETER
     if device.type != "cuda" or not torch.cuda.is_available() or torch.version.hip:
         raise UserError("The Triton kernels need an NVIDIA card and a CUDA build of PyTorch.")
-    name, (major, minor) = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+    name = torch.cuda.get_device_name(device)
+    major, minor = torch.cuda.get_device_capability(device)
     if major < 8:
         raise UserError(f"The Triton kernels need a card of sm_80 or later, and the {name} is sm_{major}{minor}.")
-    if device.index is not None:
-        torch.cuda.set_device(device)
     return Card(name, (major, minor))

@@ -1,21 +1,16 @@
-"""Triton's interpreter, for tests on a machine without a card."""
+"""Triton's interpreter runs the kernels in NumPy, on a machine without a card."""
 
-import os
-import sys
+from typing import Any
 
 import numpy as np
 
 
-def use_interpreter():
-    """Call this before anything imports Triton, which settles then whether its functions are compiled."""
-    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
-        raise RuntimeError("Triton was imported before the interpreter was chosen.")
-    os.environ["TRITON_INTERPRET"] = "1"
+def fix_order_of_sums() -> None:
+    """Makes its matrix product sum every row in the same order, as a tensor core does and NumPy's BLAS does not."""
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    def create_dot(_, left, right, total, *options):
-        """Sums every row in the same order, as a tensor core does. The BLAS behind NumPy's matmul does not."""
-        left, right = (np.ascontiguousarray(block.data, np.float32) for block in (left, right))
-        return TensorHandle(np.einsum("mk,kn->mn", left, right) + total.data, total.dtype.scalar)
+    def create_dot(_: object, left: Any, right: Any, total: Any, *options: object) -> Any:
+        operands = (np.ascontiguousarray(block.data, np.float32) for block in (left, right))
+        return TensorHandle(np.einsum("mk,kn->mn", *operands) + total.data, total.dtype.scalar)
 
     InterpreterBuilder.create_dot = create_dot

@@ -19,7 +19,7 @@ def await_inputs(PDL: tl.constexpr) -> None:
     """Programmatic dependent launch (sm_90 and up): lets the next kernel start, then waits for the previous one.
 
     Any number of earlier kernels may be running until this returns. Before it, read only what no kernel writes (the
-    weights and the plan), write nothing, and do not return: the next kernel relies on this one having waited.
+    weights and the step's inputs), write nothing, and do not return: the next kernel relies on this one's wait.
     """
     if PDL:
         gdc_launch_dependents()
@@ -33,14 +33,15 @@ def record(launch: Callable[[], object], device: torch.device) -> Callable[[], o
     """
     if device.type != "cuda":
         return launch
-    launch()  # compiles and loads the kernels, which cannot be done during a capture
-    graph = torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    # The default stream cannot be captured. `torch.cuda.graph` would do this too, but also empties PyTorch's caches.
-    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            launch()
-        finally:
-            graph.capture_end()
+    with torch.cuda.device(device):  # Triton launches on the current card. A graph remembers its own
+        launch()  # compiles and loads the kernels, which cannot be done during a capture
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        # The default stream cannot be captured. `torch.cuda.graph` would do this too, but empties PyTorch's caches.
+        with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                launch()
+            finally:
+                graph.capture_end()
     return graph.replay

@@ -14,7 +14,7 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         x = 0.5 * x * (1 + tl.erf(0.7071067812 * x))
     else:
         tl.static_assert(KIND == "relu")
-        x = tl.maximum(x, 0.0)
+        x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
     return x
 
 
@@ -39,10 +39,14 @@ def linear(
 
     K is summed in order into one fp32 accumulator, so that neither the tiling nor the other rows change a result.
     """
-    first_row, first_column = tl.program_id(0) * BLOCK_M, tl.program_id(1) * BLOCK_N
-    m, n, k = first_row + tl.arange(0, BLOCK_M), first_column + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
+    first_row = tl.program_id(0) * BLOCK_M
+    first_column = tl.program_id(1) * BLOCK_N
+    m = first_row + tl.arange(0, BLOCK_M)
+    n = first_column + tl.arange(0, BLOCK_N)
+    k = tl.arange(0, BLOCK_K)
     count = tl.load(row_count)
-    in_m, in_n = m < count, (n < N) | (N % BLOCK_N == 0)
+    in_m = m < count
+    in_n = (n < N) | (N % BLOCK_N == 0)
     bias = tl.load(biases + n, in_n)
     if THEN == "qkv":
         entry = tl.load(entries + m, in_m, other=0).to(tl.int64)  # a layer's cache can pass 2**31 numbers
@@ -66,7 +70,10 @@ def linear(
             tl.store(out + m[:, None] * K + n[None, :], total, inside & is_query[None, :])
         if first_column + BLOCK_N > K:
             is_cached = (n >= K) | (K % BLOCK_N == 0)
-            tl.store(cache + entry[:, None] * (2 * K) + (n[None, :] - K), total, inside & is_cached[None, :])
+            # Attention hides a later row's value behind a weight of zero, which would not hide NaN. The weights bound
+            # the values (see `rebalance`), so NaN comes only from the row's inputs, and then its keys carry it on.
+            cached = tl.where((n[None, :] < 2 * K) | (total == total), total, 0.0)
+            tl.store(cache + entry[:, None] * (2 * K) + (n[None, :] - K), cached, inside & is_cached[None, :])
     else:
         block = out + m[:, None] * N + n[None, :]
         if THEN == "add":

@@ -5,13 +5,13 @@ import math
 import triton
 from torch import Tensor, nn
 
-from model.backends.cuda import attention, linear, rows
+from model.backends.cuda import attention, linear, rows, sampler
+from model.backends.cuda.buffers import Buffers
 from model.backends.cuda.card import Card
+from model.backends.cuda.inputs import StepInputs
 from model.backends.cuda.launch import OPTIONS
-from model.backends.cuda.memory import Memory
-from model.backends.cuda.plan import Plan
 from model.backends.cuda.tilings import Product, Table, tiling_for
-from model.backends.step import PAGE
+from model.backends.step import NOT_FINITE, PAGE
 from model.networks.config import Config
 
 
@@ -22,39 +22,45 @@ def block_for(size: int) -> int:
 
 
 class TritonOps:
-    """`Ops` for whatever step `plan` holds when the kernels run. Activations are flat: [rows, width].
+    """`Ops` for whatever step `inputs` holds when the kernels run. Activations are flat: [rows, width].
 
     Nothing here allocates or reads a tensor's contents, so the launches can be recorded once and replayed.
     """
 
-    def __init__(self, config: Config, memory: Memory, plan: Plan, card: Card, table: Table) -> None:
-        self.config, self.memory, self.card, self.table = config, memory, card, table
-        self.plan, self.rows, self.picks = plan.on_device, plan.rows, plan.picks
+    def __init__(self, config: Config, buffers: Buffers, inputs: StepInputs, card: Card, table: Table) -> None:
+        self.config = config
+        self.buffers = buffers
+        self.card = card
+        self.table = table
+        self.step = inputs.on_device
+        self.rows = inputs.rows
+        self.picks = inputs.picks
         self.chained = {"PDL": card.pdl, "launch_pdl": card.pdl, **OPTIONS}  # for every kernel but the first
         self.row_shape = {"WIDTH": config.width, "BLOCK": block_for(config.width)}
 
     def embed(self, ids: Tensor, wte: nn.Embedding, wpe: nn.Embedding) -> Tensor:
-        x, plan = self.memory.residual[: self.rows], self.plan
-        inputs = ids, plan.positions, plan.slots, self.memory.last_drawn, plan.row_count
+        x = self.buffers.residual[: self.rows]
+        inputs = (ids, self.step.positions, self.step.slots, self.buffers.last_drawn, self.step.row_count)
         rows.embed[(self.rows,)](x, *inputs, wte.weight, wpe.weight, **self.row_shape, **OPTIONS)
         return x
 
     def norm(self, x: Tensor, ln: nn.LayerNorm) -> Tensor:
-        return self._norm(self.memory.normed[: self.rows], x, ln, self.plan.row_count)
+        return self._norm(self.buffers.normed[: self.rows], x, ln, self.step.row_count)
 
     def attend(self, h: Tensor, c_attn: nn.Linear, layer: int) -> Tensor:
-        config, plan, cache = self.config, self.plan, self.memory.cache[layer]
-        queries = self._linear(self.memory.queries[: self.rows], h, c_attn, "qkv", plan.row_count, cache)
-        mixed = self.memory.mixed[: self.rows]
-        tiles, max_pages = plan.tile_pages.shape
+        config = self.config
+        cache = self.buffers.cache[layer]
+        queries = self._linear(self.buffers.queries[: self.rows], h, c_attn, "qkv", self.step.row_count, cache)
+        mixed = self.buffers.mixed[: self.rows]
+        tiles, max_pages = self.step.tile_pages.shape
         attention.attend[tiles, config.heads](
             mixed,
             queries,
             cache,
-            plan.tile_firsts,
-            plan.tile_heights,
-            plan.tile_pages,
-            plan.positions,
+            self.step.tile_firsts,
+            self.step.tile_heights,
+            self.step.tile_pages,
+            self.step.positions,
             config.attention_scale(layer) * math.log2(math.e),
             WIDTH=config.width,
             HEAD_WIDTH=config.head_width,
@@ -67,14 +73,35 @@ class TritonOps:
         return mixed
 
     def expand(self, h: Tensor, c_fc: nn.Linear) -> Tensor:
-        return self._linear(self.memory.hidden[: self.rows], h, c_fc, self.config.activation, self.plan.row_count)
+        return self._linear(self.buffers.hidden[: self.rows], h, c_fc, self.config.activation, self.step.row_count)
 
     def add(self, x: Tensor, h: Tensor, c_proj: nn.Linear) -> Tensor:
-        return self._linear(x, h, c_proj, "add", self.plan.row_count)
+        return self._linear(x, h, c_proj, "add", self.step.row_count)
 
     def logits(self, x: Tensor, ln_f: nn.LayerNorm, lm_head: nn.Linear) -> Tensor:
-        picked = self._norm(self.memory.normed[: self.picks], x, ln_f, self.plan.pick_count, self.plan.picks)
-        return self._linear(self.memory.logits[: self.picks], picked, lm_head, "store", self.plan.pick_count)
+        picked = self._norm(self.buffers.normed[: self.picks], x, ln_f, self.step.pick_count, self.step.picks)
+        return self._linear(self.buffers.logits[: self.picks], picked, lm_head, "store", self.step.pick_count)
+
+    def sample(self, count: Tensor, vocab_size: int) -> None:
+        """Draws from the first `count` rows of logits."""
+        sampler.sample[(self.picks,)](
+            self.buffers.drawn,
+            self.buffers.last_drawn,
+            self.buffers.logits,
+            count,
+            self.step.picks,
+            self.step.slots,
+            self.step.keys,
+            self.step.temperatures,
+            self.step.top_ks,
+            self.step.top_ps,
+            self.step.min_ps,
+            self.step.typical_ps,
+            NOT_FINITE=NOT_FINITE,
+            STRIDE=self.buffers.logits.stride(0),
+            **sampler.settings(vocab_size),
+            **self.chained,
+        )
 
     def _norm(self, out: Tensor, x: Tensor, ln: nn.LayerNorm, count: Tensor, picks: Tensor | None = None) -> Tensor:
         rows.norm[(len(out),)](out, x, ln.weight, ln.bias, count, picks, EPS=ln.eps, **self.row_shape, **self.chained)
@@ -96,7 +123,7 @@ class TritonOps:
             layer.bias,
             count,
             cache,
-            self.plan.entries,
+            self.step.entries,
             N=n,
             K=k,
             THEN=then,

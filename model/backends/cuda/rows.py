@@ -19,7 +19,8 @@ def embed(
     BLOCK: tl.constexpr,  # the power of two that covers WIDTH
 ) -> None:
     """A step's first kernel. It is launched without PDL, so all that came before the step has finished."""
-    row, column = tl.program_id(0), tl.arange(0, BLOCK)
+    row = tl.program_id(0)
+    column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     if row < tl.load(row_count):
         token = tl.load(tokens + row)
@@ -42,9 +43,12 @@ def norm(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0), tl.arange(0, BLOCK)
+    row = tl.program_id(0)
+    column = tl.arange(0, BLOCK)
     inside = column < WIDTH
-    gain, bias, count = tl.load(gains + column, inside), tl.load(biases + column, inside), tl.load(row_count)
+    gain = tl.load(gains + column, inside)
+    bias = tl.load(biases + column, inside)
+    count = tl.load(row_count)
     source = row if picks is None else tl.load(picks + row)
     await_inputs(PDL)
     if row < count:

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from model.backends.cuda.card import INTERPRETER, Card
 from model.errors import UserError
+from model.files import replacing
 
-H100_TABLE = Path(__file__).with_name("tilings_h100.json")
+# By capability, since cards that share one have the same multiprocessors. That for sm_90 was measured on an H100.
+SHIPPED_TABLES = {(9, 0): Path(__file__).with_name("tilings_sm90.json")}
 
 
 class Product(NamedTuple):
@@ -58,8 +60,9 @@ def saved_path(card: Card) -> Path:
 
 
 def find_table(card: Card) -> Table:
-    """What the owner has tuned, on top of what is shipped for this card."""
-    return (read_table(H100_TABLE) if "H100" in card.name else {}) | read_table(saved_path(card))
+    """What the owner has tuned, on top of what is shipped for this card's capability."""
+    shipped = read_table(SHIPPED_TABLES[card.capability]) if card.capability in SHIPPED_TABLES else {}
+    return shipped | read_table(saved_path(card))
 
 
 def read_table(path: Path) -> Table:
@@ -74,7 +77,5 @@ def read_table(path: Path) -> Table:
 def write_table(path: Path, table: Table) -> None:
     columns = json.dumps(Product._fields + Tiling._fields)
     rows = ",\n".join(json.dumps(product + table[product]) for product in sorted(table, key=lambda p: p[::-1]))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".draft")  # a server that starts meanwhile must not read half a table
-    draft.write_text(f'{{"columns": {columns},\n"rows": [\n{rows}\n]}}\n')
-    draft.replace(path)
+    with replacing(path) as partial:  # a server that starts meanwhile must not read half a table
+        partial.write_text(f'{{"columns": {columns},\n"rows": [\n{rows}\n]}}\n')

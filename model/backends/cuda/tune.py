@@ -5,7 +5,6 @@ would stay in the L2 cache, and it would not overlap its neighbours.
 """
 
 import itertools
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -15,20 +14,24 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 from torch import nn
 from triton.runtime.errors import OutOfResources
 
 from model.backends.cuda.backend import CudaBackend
-from model.backends.cuda.card import select_card
-from model.backends.cuda.plan import Plan
+from model.backends.cuda.card import identify_card
+from model.backends.cuda.inputs import StepInputs
 from model.backends.cuda.tilings import Product, Table, Tiling, default_tiling, read_table, saved_path, write_table
 from model.backends.step import Capacity, Draws, Step, pages_for
 from model.networks.config import Config
 from model.networks.gpt2 import GPT
 
-log = logging.getLogger("gpt2")
+SLOTS = 256
+ROWS = 2048
+PROMPT = 128  # tokens
 
-SLOTS, ROWS, PROMPT = 256, 2048, 128
+SearchSpace = dict[Product, set[Tiling]]
 
 
 def _grid(*choices: tuple[int, ...]) -> list[Tiling]:
@@ -59,7 +62,8 @@ def typical_step(rows: int, context: int) -> Step:
     """What a bucket mostly runs: a lone stream in the smallest, decoding rows up to one a slot, and prompts beyond."""
     length = 1 if rows <= SLOTS else PROMPT
     sequences = 1 if rows == 16 else rows // length
-    index, pages = np.arange(sequences * length, dtype=np.int32), pages_for(length)
+    index = np.arange(sequences * length, dtype=np.int32)
+    pages = pages_for(length)
     page_table = np.zeros((sequences, pages_for(context)), np.int32)
     page_table[:, :pages] = np.arange(sequences * pages).reshape(sequences, pages)
     return Step(index, index % length, index // length, page_table, index[length - 1 :: length], Draws.greedy(0))
@@ -78,45 +82,61 @@ def seconds_for(replay: Callable[[], object]) -> float:
     return min(times)
 
 
-def tune_bucket(backend: CudaBackend, plan: Plan, table: Table) -> None:
-    """Puts the best tiling for each of this bucket's products into `table`."""
+def search_space(backend: CudaBackend, inputs: StepInputs) -> SearchSpace:
+    """The tilings to try for each of a bucket's products."""
     network = backend.network
-    logits = backend.forward(typical_step(plan.rows, network.config.context))
+    layers = [layer for layer in network.h[0].modules() if isinstance(layer, nn.Linear)]
+    if inputs.picks == inputs.rows:  # larger buckets run the head on no more rows
+        layers.append(network.lm_head)
+    space = {}
+    for layer in layers:
+        product = Product(inputs.rows, *layer.weight.shape)
+        space[product] = {default_tiling(product, backend.card), *candidates(inputs.rows, layer is network.lm_head)}
+    return space
+
+
+def tune_bucket(backend: CudaBackend, inputs: StepInputs, table: Table, advance: Callable[[], object]) -> None:
+    """Puts the best tiling for each of this bucket's products into `table`. Calls `advance` for each one tried."""
+    logits = backend.forward(typical_step(inputs.rows, backend.network.config.context))
     expected = logits.clone()
 
     def trial(product: Product, tiling: Tiling) -> float:
         try:
-            replay = backend.record(plan, table | {product: tiling})
+            graphs = backend.record(inputs, table | {product: tiling})
         except OutOfResources:
             return math.inf
-        seconds = seconds_for(replay)
+        seconds = seconds_for(graphs.forward)
         # Buckets have different tilings, so one that changed a single bit would make tokens depend on the load.
         return seconds if torch.equal(logits, expected) else math.inf
 
-    layers = [layer for layer in network.h[0].modules() if isinstance(layer, nn.Linear)]
-    if plan.picks == plan.rows:  # larger buckets run the head on no more rows
-        layers.append(network.lm_head)
-    for layer in layers:
-        product = Product(plan.rows, *layer.weight.shape)
-        options = {default_tiling(product, backend.card), *candidates(plan.rows, layer is network.lm_head)}
-        finalists = sorted(options, key=partial(trial, product))[:3]
+    for product, tilings in search_space(backend, inputs).items():
+        times = {}
+        for tiling in tilings:
+            times[tiling] = trial(product, tiling)
+            advance()
+        finalists = sorted(times, key=times.__getitem__)[:3]
         table[product] = min(finalists, key=partial(trial, product))  # timed again, since one of them was just lucky
 
 
 def tune(sizes: list[str], device: str = "cuda") -> Path:
     """Tunes for each named size of GPT-2, and returns the file in which the back end will find the result."""
     configs = [Config.of_size(size) for size in sizes]
-    path = saved_path(select_card(torch.device(device)))
+    path = saved_path(identify_card(torch.device(device)))
     saved = read_table(path)
     for size, config in zip(sizes, configs, strict=True):
-        # Random weights do the same work, and this many layers are enough to overflow the L2 cache.
-        network = GPT(replace(config, layers=12 if config.width < 1024 else 6))
-        capacity = Capacity(slots=SLOTS, rows=ROWS, picks=SLOTS, pages=SLOTS, vocab_size=config.vocab_size)
-        backend = CudaBackend(network, capacity, device, table={})
-        table: Table = {}
-        for plan in backend.plans:
-            log.info("Tuning %s for steps of up to %d rows", size, plan.rows)
-            tune_bucket(backend, plan, table)
+        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
+            task = progress.add_task(f"Tuning {size}", total=None)
+            # Random weights do the same work, and this many layers are enough to overflow the L2 cache.
+            network = GPT(replace(config, layers=12 if config.width < 1024 else 6))
+            capacity = Capacity(slots=SLOTS, rows=ROWS, picks=SLOTS, pages=SLOTS, vocab_size=config.vocab_size)
+            backend = CudaBackend(network, capacity, device, table={})
+            spaces = [search_space(backend, graphs.inputs) for graphs in backend.graphs]
+            progress.update(task, total=sum(len(tilings) for space in spaces for tilings in space.values()))
+            table: Table = {}
+            for graphs in backend.graphs:
+                # A log file gets these lines, and the bar only when it is complete.
+                progress.console.print(f"Tuning {size} for steps of up to {graphs.inputs.rows} rows")
+                tune_bucket(backend, graphs.inputs, table, partial(progress.advance, task))
         saved |= table
         write_table(path, saved)
     return path
