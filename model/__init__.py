@@ -1,10 +1,10 @@
 """GPT-2 as a library. Importing this does not import torch."""
 
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from model.arguments import checked_call
 from model.errors import UserError
 from model.networks.config import Config
 
@@ -42,30 +42,33 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(_HOMES[name]), name)
 
 
+@checked_call
 def build(config: Config | str = "gpt2", **changes: Any) -> "GPT":
     """A new GPT, in training mode, from a config or a size's name. `changes` are fields of `Config`."""
     from model.networks.gpt2 import GPT
 
-    return GPT(replace(Config.of_size(config) if isinstance(config, str) else config, **changes))
+    return GPT(Config.of(config, **changes))
 
 
-def load(name_or_path: str | Path, heads: int | None = None) -> "GPT | Bigram":
+@checked_call
+def load(name_or_path: str | Path, heads: int | None = None, revision: str | None = None) -> "GPT | Bigram":
     """The network of a hub name, folder or checkpoint file: fp32, on the CPU, in eval mode."""
     from model.checkpoints import load_network
 
-    return load_network(name_or_path, heads)
+    return load_network(name_or_path, heads, revision)
 
 
-def load_tokenizer(name_or_path: str | Path = "gpt2") -> "Tokenizer":
+@checked_call
+def load_tokenizer(name_or_path: str | Path = "gpt2", revision: str | None = None) -> "Tokenizer":
     """The tokenizer of a hub name, folder or file. No weights are read."""
     from model.tokenizers.tokenizer import Tokenizer, read_vocabulary
 
-    return Tokenizer(read_vocabulary(name_or_path))
+    return Tokenizer(read_vocabulary(name_or_path, revision))
 
 
-def save(network: "GPT | Bigram", folder: str | Path, tokenizer: str | Path | None = None) -> None:
-    """Writes a Hugging Face folder, replacing files of the same names. `tokenizer` is a name for `load_tokenizer`."""
-    from model.checkpoints import save_folder
-    from model.tokenizers.tokenizer import read_vocabulary
+@checked_call
+def save(network: "GPT | Bigram", folder: str | Path, tokenizer: "str | Path | Tokenizer | None" = None) -> None:
+    """Writes a Hugging Face folder, replacing files of the same names. `tokenizer` may be a name or a path."""
+    from model.checkpoints import save_folder, vocabulary_of
 
-    save_folder(network, None if tokenizer is None else read_vocabulary(tokenizer), folder)
+    save_folder(network, None if tokenizer is None else vocabulary_of(tokenizer), folder)

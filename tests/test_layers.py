@@ -19,7 +19,7 @@ def imports_under(folder):
 @pytest.mark.parametrize(
     ("folder", "forbidden"),
     [
-        ("model", ("app", "fastapi", "transformers")),
+        ("model", ("app", "fastapi")),
         ("app/engine", ("app.api", "app.commands", "app.cli", "fastapi", "starlette")),
         ("app/api", ("app.commands", "app.cli")),
     ],

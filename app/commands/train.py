@@ -17,11 +17,12 @@ from model.backends.choose import resolve_device
 from model.errors import UserError
 from model.machine import usable_cores
 from model.tokenizers.tokenizer import Tokenizer
-from model.training.corpus import Corpus, read_files
+from model.training.corpus import Corpus
 from model.training.folder import CURVE, RunFolder, claim
 from model.training.recipe import Recipe
 from model.training.start import start
 from model.training.state import Record
+from model.training.texts import Texts
 from model.training.trainer import Trainer
 
 
@@ -35,7 +36,8 @@ def train(settings: TrainSettings) -> None:
                 _run(trainer, folder, signals)
         except torch.OutOfMemoryError as error:
             raise UserError("The card ran out of memory: choose a smaller --batch-size or --context.") from error
-    record, out = trainer.record, settings.out
+    record = trainer.record
+    out = settings.out
     if record.step < record.recipe.steps:
         print(f"Stopped after step {record.step:,}: run the same command with --resume to go on.")
         sys.exit(128 + signals[0])
@@ -43,15 +45,27 @@ def train(settings: TrainSettings) -> None:
 
 
 def _prepare(settings: TrainSettings, folder: RunFolder) -> Trainer:
-    flags = {field.name: getattr(settings, field.name) for field in fields(Recipe)}
-    choices = {name: value for name, value in flags.items() if value is not None and value is not False}
-    device, files = resolve_device(settings.device), read_files(settings.files)
-    state = folder.resume(choices, files) if settings.resume else start(choices, files, device)
-    return Trainer(state, Corpus(files, Tokenizer(state.record.vocabulary), state.record.recipe), device)
+    values = {field.name: getattr(settings, field.name, None) for field in fields(Recipe)}
+    flags = {name: value for name, value in values.items() if value is not None and value is not False}
+    device = resolve_device(settings.device)
+    for path in settings.files:
+        if path.resolve() in folder.path.resolve().parents:
+            raise UserError(f"--out is inside {path}, so the run would be read as text: choose a place outside it.")
+
+    state = folder.resume(flags) if settings.resume else None
+    with Texts(settings.files, state.record.recipe.column if state else flags.get("column"), folder.path) as texts:
+        if state:
+            folder.check_texts(state, texts)
+        else:
+            state = start(flags, texts, device)
+        corpus = Corpus(texts, Tokenizer(state.record.vocabulary), state.record.recipe, folder.path)
+    return Trainer(state, corpus, device)
 
 
 def _introduce(trainer: Trainer) -> None:
-    network, recipe, corpus = trainer.network, trainer.recipe, trainer.corpus
+    network = trainer.network
+    recipe = trainer.recipe
+    corpus = trainer.corpus
     name = recipe.model or f"a new {type(network).__name__}"
     dtype = str(network.compute_dtype).removeprefix("torch.")
     print(f"Training {name} ({network.parameter_count():,} parameters) on {network.device.type} in {dtype}")
@@ -63,7 +77,8 @@ def _introduce(trainer: Trainer) -> None:
 
 
 def _run(trainer: Trainer, folder: RunFolder, signals: list[int]) -> None:
-    record, recipe = trainer.record, trainer.recipe
+    record = trainer.record
+    recipe = trainer.recipe
     if record.step:  # the last save may have been killed between the state and the model
         folder.save(trainer)
     elif recipe.validation:

@@ -1,102 +1,146 @@
 """Opens hub names, folders and checkpoint files, and saves Hugging Face folders.
 
-A checkpoint passes through `folders` (which files), `containers` (their tensors and settings), `layouts` (whose names
-those are) and `assemble` (the network).
+A checkpoint passes through `folders` (which files), `containers` (their tensors and settings), `adapters` (a LoRA on
+top), `layouts` (whose names those are) and `assemble` (the network). `generation` reads how its texts end.
 """
 
+import logging
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from model import hub
-from model.checkpoints import folders
+from model.checkpoints import folders, generation
 from model.checkpoints.assemble import assemble
-from model.checkpoints.contents import Contents
 from model.checkpoints.export import save_folder
-from model.errors import UserError
+from model.files import Folder
 from model.networks.bigram import Bigram
 from model.networks.gpt2 import GPT
-from model.tokenizers import bpe, characters
+from model.tokenizers import characters
+from model.tokenizers.byte_level import GPT2_TOKENS
 from model.tokenizers.find import find_vocabulary, read_vocabulary
 from model.tokenizers.tokenizer import Tokenizer
 from model.tokenizers.vocabulary import Vocabulary
 
-__all__ = ["Checkpoint", "load_network", "open_checkpoint", "save_folder"]
+__all__ = ["Checkpoint", "load_network", "open_checkpoint", "save_folder", "vocabulary_of"]
 
 _GPT2 = hub.REPOSITORIES["gpt2"]
-_GPT2_TOKENS = 50257
+_APPENDED_TOKENS = 8  # a tokenizer class appends its special tokens where the files lack them
+
+log = logging.getLogger("gpt2")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    network: GPT | Bigram  # fp32, on the CPU, in eval mode
+    network: GPT | Bigram  # if it was read from files: fp32, on the CPU, in eval mode
     vocabulary: Vocabulary | None  # without one, the model takes and gives token ids only
     name: str  # what to call it in replies: never a whole path
     hub_id: str | None  # where a client can load the same tokenizer
     vocab_size: int  # the ids that may be sampled: the network's, less its padding rows
     end_ids: tuple[int, ...] = ()  # every id that ends a text
     sampling_defaults: dict[str, float | int] = field(default_factory=dict)  # by the names of /generate's options
+    generation_config: dict[str, Any] = field(default_factory=dict)  # the generation_config.json to save with it
 
     @classmethod
     def of_network(cls, network: GPT | Bigram, tokenizer: str | Path | Tokenizer | None = None) -> "Checkpoint":
         """For a network in memory, which is used as it is. Without a `tokenizer` it gets GPT-2's, if its rows fit."""
         rows = network.config.vocab_size
-        if isinstance(tokenizer, Tokenizer):
-            vocabulary = tokenizer.vocabulary
-        elif tokenizer is not None:
-            vocabulary = read_vocabulary(tokenizer)
-        elif _fits(_GPT2_TOKENS, rows):
-            vocabulary = read_vocabulary(_GPT2)
-        else:
+        if tokenizer is None and not _fits(GPT2_TOKENS, rows):
             return cls(network, None, "model", None, rows)
-        return cls(network, vocabulary, "model", None, min(rows, vocabulary.size), _end_ids(vocabulary))
+        vocabulary = vocabulary_of(_GPT2 if tokenizer is None else tokenizer).within(rows)
+        end_ids = generation.end_ids([], vocabulary, vocabulary.size)
+        return cls(network, vocabulary, "model", _hub_id(vocabulary, None), vocabulary.size, end_ids)
 
 
-def load_network(name_or_path: str | Path, heads: int | None = None) -> GPT | Bigram:
+def vocabulary_of(tokenizer: str | Path | Tokenizer) -> Vocabulary:
+    return tokenizer.vocabulary if isinstance(tokenizer, Tokenizer) else read_vocabulary(tokenizer)
+
+
+def load_network(name_or_path: str | Path, heads: int | None = None, revision: str | None = None) -> GPT | Bigram:
     """A copy, where `open_checkpoint` maps the file: the caller may well save over it."""
-    return deepcopy(assemble(folders.read(hub.locate(name_or_path)), heads))
+    return deepcopy(assemble(folders.read(hub.open_place(name_or_path, revision)).contents, heads))
 
 
 def open_checkpoint(
-    name_or_path: str | Path, heads: int | None = None, tokenizer: str | Path | None = None, revision: str | None = None
+    name_or_path: str | Path,
+    heads: int | None = None,
+    tokenizer: str | Path | Tokenizer | None = None,
+    revision: str | None = None,
 ) -> Checkpoint:
-    """The network and its tokenizer. `heads` is for files that do not record it; `tokenizer` replaces their own."""
-    place = hub.locate(name_or_path)
-    contents = folders.read(place)
-    network = assemble(contents, heads)
+    """The network and its tokenizer. `heads` is for files that do not record it; `tokenizer` replaces their own.
+
+    `revision` is a branch, tag or commit of a hub model.
+    """
+    place = hub.open_place(name_or_path, revision)
+    source = folders.read(place)
+    network = assemble(source.contents, heads)
     rows = network.config.vocab_size
 
-    source = place if tokenizer is None else hub.locate(tokenizer)
-    vocabulary = _own_vocabulary(place, contents, rows) if tokenizer is None else read_vocabulary(tokenizer)
-    if vocabulary is None and _fits(_GPT2_TOKENS, rows):
-        source, vocabulary = _GPT2, find_vocabulary(_GPT2)
-    if vocabulary is not None and vocabulary.size > rows:
-        raise UserError(
-            f"The tokenizer of {source} has {vocabulary.size} tokens but the model has only {rows}: "
-            "give the one that it was trained with as --tokenizer."
+    vocabulary: Vocabulary | None
+    if tokenizer is None:
+        vocabulary, home = _own_vocabulary(source, rows)
+    else:
+        vocabulary = vocabulary_of(tokenizer)
+        home = None if isinstance(tokenizer, Tokenizer) else hub.open_place(tokenizer).folder
+    if vocabulary is not None and vocabulary.size > rows + _APPENDED_TOKENS:
+        log.warning(
+            "The tokenizer has %d tokens and the model only %d rows, so a text that needs the others is refused.",
+            vocabulary.size,
+            rows,
         )
+    vocabulary = vocabulary and vocabulary.within(rows)
+    vocab_size = rows if vocabulary is None else vocabulary.size
+
+    config = generation.read_config(source.folders)
+    end_ids = generation.end_ids([config, source.contents.settings], vocabulary, vocab_size)
+    if vocabulary is not None and vocabulary.eos_id is None and end_ids:
+        vocabulary = msgspec.structs.replace(vocabulary, eos_id=end_ids[0])
     return Checkpoint(
         network=network,
         vocabulary=vocabulary,
-        name=str(name_or_path) if isinstance(place, str) else _last_part(place),
-        hub_id=None if vocabulary is None else _hub_id(vocabulary, source),
-        vocab_size=rows if vocabulary is None else vocabulary.size,
-        end_ids=_end_ids(vocabulary),
+        name=str(name_or_path) if isinstance(place.folder, hub.Repository) else _last_part(Path(str(place))),
+        hub_id=None if vocabulary is None else _hub_id(vocabulary, home),
+        vocab_size=vocab_size,
+        end_ids=end_ids,
+        sampling_defaults=generation.sampling_defaults(config, str(place)),
+        generation_config=generation.to_save(config, end_ids, vocabulary),
     )
 
 
-def _end_ids(vocabulary: Vocabulary | None) -> tuple[int, ...]:
-    return () if vocabulary is None or vocabulary.eos_id is None else (vocabulary.eos_id,)
-
-
-def _own_vocabulary(place: str | Path, contents: Contents, rows: int) -> Vocabulary | None:
-    """Tokenizer files that merely lie beside a checkpoint file may be another model's, so they have to fit."""
-    if stored := characters.from_table(contents.settings):
-        return stored
-    if isinstance(place, str) or place.is_dir():
-        return find_vocabulary(place)
-    beside = find_vocabulary(place.parent)
-    return beside if beside and _fits(beside.size, rows) else None
+def _own_vocabulary(source: folders.Source, rows: int) -> tuple[Vocabulary | None, Folder | None]:
+    """The checkpoint's vocabulary, and the folder that it is in. GPT-2's is for a checkpoint that has no such files."""
+    if stored := characters.from_table(source.contents.settings):
+        return stored, None
+    for folder in source.folders:
+        vocabulary = find_vocabulary(folder)
+        if vocabulary is None:
+            continue
+        if (
+            not source.may_share_folder
+            or _fits(vocabulary.size, rows)
+            or 0 < vocabulary.size - rows <= _APPENDED_TOKENS
+        ):
+            return vocabulary, folder
+        log.warning(
+            "The tokenizer in %s is not used: its %d tokens do not fit the model's %d rows.",
+            folder,
+            vocabulary.size,
+            rows,
+        )
+    named_class = source.contents.settings.get("tokenizer_class") or "GPT2Tokenizer"
+    if not _fits(GPT2_TOKENS, rows) or not str(named_class).startswith("GPT2"):
+        return None, None
+    if rows > GPT2_TOKENS and rows % 8:  # padding makes a round number
+        log.warning(
+            "%s has no tokenizer, so it gets GPT-2's, and its last %d rows are never drawn. If they are added tokens, "
+            "give its own as `tokenizer`.",
+            source.contents.origin,
+            rows - GPT2_TOKENS,
+        )
+    return read_vocabulary(_GPT2), None
 
 
 def _fits(tokens: int, rows: int) -> bool:
@@ -108,8 +152,7 @@ def _last_part(path: Path) -> str:
     return path.resolve().name if path.name in ("", "..") else path.name
 
 
-def _hub_id(vocabulary: Vocabulary, source: str | Path) -> str | None:
-    if isinstance(source, str):
-        return source
-    unchanged = [token.id for token in vocabulary.added] == [_GPT2_TOKENS - 1] and not vocabulary.add_prefix_space
-    return _GPT2 if unchanged and bpe.is_gpt2(vocabulary.pieces, vocabulary.merges) else None
+def _hub_id(vocabulary: Vocabulary, home: Folder | None) -> str | None:
+    if isinstance(home, hub.Repository) and str(home) == home.name:
+        return home.name
+    return _GPT2 if vocabulary.is_gpt2 and not vocabulary.start_ids else None

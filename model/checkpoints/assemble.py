@@ -1,5 +1,7 @@
 """Builds a network around a checkpoint's tensors, accounting for every one. fp32 tensors are used where they lie."""
 
+import logging
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -18,7 +20,11 @@ from model.networks.gpt2 import GPT
 
 Network = TypeVar("Network", GPT, Bigram)
 
-_WTE, _HEAD = "wte.weight", "lm_head.weight"
+_WTE = "wte.weight"
+_HEAD = "lm_head.weight"
+
+# The heads of TRL's value model, and of transformers' multiple-choice, classification and question-answering models.
+_UNUSED_HEAD = re.compile(r"(v_head|value_head|multiple_choice_head|score|classifier|qa_outputs)\.")
 
 
 class _SkipInitialisation(TorchFunctionMode):
@@ -40,6 +46,8 @@ def is_block_matrix(name: str, tensor: Tensor) -> bool:
 
 
 def assemble(contents: Contents, heads: int | None) -> GPT | Bigram:
+    if heads is not None and type(heads) is not int:
+        raise UserError(f"`heads` must be a whole number, not {heads!r}.")
     layout = recognise(contents)
     if isinstance(layout, BigramTable):
         ((name, table),) = layout.tensors.items()
@@ -47,6 +55,7 @@ def assemble(contents: Contents, heads: int | None) -> GPT | Bigram:
         weights = {name: _checked(name, table, (rows, rows), contents.origin)}
         return _filled(skeleton(Bigram, Bigram.config_for(rows)), weights)
 
+    _leave_out_unused_heads(layout, contents.origin)
     _restore_tied_twin(layout)
     config = describe(layout, heads, contents.origin)
     weights = _gather(layout, skeleton(GPT, config).state_dict(), contents.origin)
@@ -65,6 +74,17 @@ def assemble(contents: Contents, heads: int | None) -> GPT | Bigram:
 def _filled(network: Network, weights: dict[str, Tensor]) -> Network:
     network.load_state_dict({name: weights[name] for name in network.state_dict()}, assign=True)
     return network.eval()
+
+
+def _leave_out_unused_heads(layout: Layout, origin: str) -> None:
+    unused = {name: match[1] for name in layout.tensors if (match := _UNUSED_HEAD.match(name))}
+    for name in unused:
+        del layout.tensors[name]
+    if unused:
+        heads = ", ".join(sorted(set(unused.values())))
+        logging.getLogger("gpt2").warning(
+            "%s has a head that generation does not use, which is left out: %s.", origin, heads
+        )
 
 
 def _restore_tied_twin(layout: Layout) -> None:
@@ -102,7 +122,7 @@ def _gather(layout: Layout, wanted: dict[str, Tensor], origin: str) -> dict[str,
 
 def _bias_kind(name: str) -> str | None:
     """Implementations switch biases on and off in these groups."""
-    if not name.endswith(".bias"):
+    if not name.endswith(".bias") or name == "lm_head.bias":
         return None
     return next(kind for kind in ("ln_", "c_attn", "attn", "mlp") if kind in name)
 

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from safetensors import safe_open
 
-from model.checkpoints import llmc, pickles
+from model.checkpoints import llmc, other_formats, pickles
 from model.checkpoints.contents import Contents
 from model.errors import UserError, first_sentence
+from model.files import refuse_lfs_pointer
 
 
 def read(path: Path) -> Contents:
@@ -36,8 +37,8 @@ def read(path: Path) -> Contents:
 def _reader_for(head: bytes, path: Path) -> Callable[[Path], object]:
     if not head:
         raise UserError(f"{path} is empty: copy or download it again.")
-    if head.startswith(b"version https://git-lfs"):
-        raise UserError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull` in its repository.")
+    refuse_lfs_pointer(head, path)
+    other_formats.refuse_by_contents(head, str(path))
     if head.startswith(b"PK\x03\x04"):
         return _read_zip
     if head.startswith(llmc.MAGIC):
@@ -46,6 +47,7 @@ def _reader_for(head: bytes, path: Path) -> Callable[[Path], object]:
         return _read_safetensors
     if pickles.LEGACY_MAGIC in head:
         return pickles.read
+    other_formats.refuse_by_name(path.name, str(path))  # these begin with no mark of their own
     if head[0] == 0x80:
         raise UserError(f"{path} is a plain pickle, which is not safe to load: save the weights with torch.save.")
     if 0x80 < head[0] <= 0x8F or head[0] in (0xDE, 0xDF):  # a msgpack map

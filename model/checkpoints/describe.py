@@ -36,6 +36,7 @@ HUGGING_FACE_KEYS = {
 _HEADS = ("n_head", "n_heads", "num_heads", "num_attention_heads", "num_head", "nhead", "nheads", "heads")
 _LAYERS = ("n_layer", "n_layers", "num_layers", "num_hidden_layers")
 _DROPOUT = ("resid_pdrop", "dropout", "drop_rate")
+_BLOCK_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")  # the 3 in "h.3.mlp.0.weight"
 
 
 def describe(layout: Layout, heads: int | None, origin: str) -> Config:
@@ -55,7 +56,10 @@ def describe(layout: Layout, heads: int | None, origin: str) -> Config:
             return int(recorded)
         tensor = layout.get(ours)
         if tensor is None or tensor.ndim != 2:
-            raise UserError(f"{origin} lacks the matrix {layout.names(ours)[0]!r}: save the whole model again.")
+            raise UserError(
+                f"{origin} has no matrix {layout.names(ours)[0]!r}, so it is not whole or its layout is not a known "
+                "one: see docs/checkpoints.md."
+            )
         return tensor.shape[axis]
 
     activation = setting(str, "activation_function")
@@ -63,7 +67,7 @@ def describe(layout: Layout, heads: int | None, origin: str) -> Config:
         raise UserError(f"{origin} uses the activation {activation!r}: only GELU and ReLU models can be loaded.")
     width = size("wpe.weight", 1, "width")
     hidden_width = size("h.0.mlp.c_fc.weight", int(layout.transposed), "mlp_width")
-    numbers = {match[0] for name in layout.tensors if (match := re.search(r"(?<![^.])\d+(?=\.)", name))}
+    numbers = {match[0] for name in layout.tensors if (match := _BLOCK_NUMBER.search(name))}
     dropouts = (layout.settings.get(key) for key in _DROPOUT)  # some configs hold an nn.Dropout there
     config = Config(
         vocab_size=size("wte.weight", 0, "vocab_size"),
@@ -74,6 +78,7 @@ def describe(layout: Layout, heads: int | None, origin: str) -> Config:
         mlp_width=None if hidden_width == 4 * width else hidden_width,
         activation=layout.activation if activation is None else ACTIVATIONS[activation],
         eps=setting(float | int, HUGGING_FACE_KEYS["eps"], default=layout.eps),
+        head_bias=layout.get("lm_head.bias") is not None,
         tied_head=False,
         scale_by_head_width=setting(bool, HUGGING_FACE_KEYS["scale_by_head_width"], default=True),
         scale_by_layer=setting(bool, HUGGING_FACE_KEYS["scale_by_layer"], default=False),
@@ -95,7 +100,7 @@ def _recorded_heads(layout: Layout) -> int | None:
 def _heads(recorded: int | None, given: int | None, width: int, origin: str) -> int:
     if recorded is not None:
         if given not in (None, recorded):
-            raise UserError(f"{origin} records {recorded} attention heads, not {given}: leave out --heads.")
+            raise UserError(f"{origin} records {recorded} attention heads, not {given}: leave out `heads`.")
         return recorded
     if given is not None:
         return given
@@ -103,5 +108,5 @@ def _heads(recorded: int | None, given: int | None, width: int, origin: str) -> 
     hint = f"{usual} is usual for" if width % usual == 0 else "it divides"
     raise UserError(
         f"{origin} does not record how many attention heads it has: "
-        f"give the number that it was trained with as --heads ({hint} its width of {width})."
+        f"give the number that it was trained with as `heads` ({hint} its width of {width})."
     )

@@ -1,5 +1,7 @@
 """Saves a network and its vocabulary as a Hugging Face folder."""
 
+import filecmp
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,9 @@ from torch import Tensor
 from model.checkpoints.assemble import is_block_matrix, skeleton
 from model.checkpoints.describe import ACTIVATIONS, HUGGING_FACE_KEYS
 from model.checkpoints.folders import CONFIG, WEIGHTS
-from model.files import replacing, write_json
+from model.checkpoints.generation import GENERATION_CONFIG
+from model.errors import UserError
+from model.files import replacing, staging, write_json
 from model.networks.bigram import Bigram
 from model.networks.config import Config
 from model.networks.gpt2 import GPT
@@ -20,18 +24,53 @@ from model.tokenizers import huggingface
 from model.tokenizers.vocabulary import Vocabulary
 
 
-def save_folder(network: GPT | Bigram, vocabulary: Vocabulary | None, folder: str | Path) -> None:
-    """Each file is replaced whole, the weights last: a folder that has them has the rest."""
-    folder = Path(folder)
+def save_folder(
+    network: GPT | Bigram,
+    vocabulary: Vocabulary | None,
+    folder: str | Path,
+    generation_config: dict[str, Any] | None = None,
+) -> None:
+    """No file is replaced until all are on disk, so a save that fails leaves the model that was there."""
+    if not isinstance(network, GPT | Bigram):
+        raise UserError(f"`network` must be a model.GPT or model.Bigram, not a {type(network).__name__}.")
+    if not isinstance(folder, str | os.PathLike):
+        raise UserError(f"`folder` must be a path, not a {type(folder).__name__}.")
+    with staging(Path(folder)) as stage:
+        write_model(network, vocabulary, stage, generation_config)
+        move_into_place(stage)
+
+
+def write_model(
+    network: GPT | Bigram, vocabulary: Vocabulary | None, folder: Path, generation_config: dict[str, Any] | None
+) -> None:
     tensors = {name: tensor.to("cpu", torch.float32) for name, tensor in network.state_dict().items()}
+    config = network.config
     if isinstance(network, Bigram):
-        config = {"model_type": "bigram", "vocab_size": network.config.vocab_size}
+        write_json(
+            folder / CONFIG,
+            {"model_type": "bigram", "vocab_size": config.vocab_size, "eos_token_id": vocabulary and vocabulary.eos_id},
+        )
     else:
-        config, tensors = _config_json(network.config, vocabulary), _rearranged(tensors, network.config)
+        if config.head_bias:
+            tensors = _without_head_bias(tensors)
+            config = replace(config, head_bias=False, tied_head=False)
+        tensors = _rearranged(tensors, config)
+        write_json(folder / CONFIG, _config_json(config, vocabulary))
     if vocabulary is not None:
         huggingface.write(vocabulary, folder)
-    write_json(folder / CONFIG, config)
+    if generation_config:
+        write_json(folder / GENERATION_CONFIG, generation_config)
     write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
+
+
+def move_into_place(stage: Path) -> None:
+    """Moves a staged model into the folder above, the weights last: a folder that has them has the rest."""
+    folder = stage.parent
+    others = sorted(path.name for path in stage.iterdir() if path.name != WEIGHTS)
+    if not all((folder / name).exists() and filecmp.cmp(stage / name, folder / name, shallow=False) for name in others):
+        (folder / WEIGHTS).unlink(missing_ok=True)  # another model's weights must never stand beside these files
+    for name in (*others, WEIGHTS):
+        (stage / name).replace(folder / name)
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
@@ -43,7 +82,6 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
 
 
 def _config_json(config: Config, vocabulary: Vocabulary | None) -> dict[str, Any]:
-    roles = ("bos_token", "eos_token", "pad_token")
     return {
         "model_type": "gpt2",
         "architectures": ["GPT2LMHeadModel"],
@@ -51,7 +89,9 @@ def _config_json(config: Config, vocabulary: Vocabulary | None) -> dict[str, Any
         "activation_function": next(name for name, ours in ACTIVATIONS.items() if ours == config.activation),
         "embd_pdrop": config.dropout,
         "attn_pdrop": config.dropout,
-        **{f"{role}_id": vocabulary.id_of(role) if vocabulary else None for role in roles},
+        "bos_token_id": vocabulary and vocabulary.id_of("bos_token"),
+        "eos_token_id": vocabulary and vocabulary.eos_id,
+        "pad_token_id": vocabulary and vocabulary.id_of("pad_token"),
         # transformers always has biases. These two tell our reader which are only zeros written for its sake.
         "bias": config.bias,
         "qkv_bias": config.qkv_bias,
@@ -67,3 +107,20 @@ def _rearranged(tensors: dict[str, Tensor], config: Config) -> dict[str, Tensor]
         elif not config.tied_head:
             arranged[name] = tensor
     return arranged
+
+
+def _without_head_bias(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The same logits with no bias on the head, for which transformers has no place.
+
+    The last norm's values z sum to zero. With its weight and bias set to one it gives z + 1, whose mean is one. So a
+    row of the head with mean zero reads only z, and a constant added to that row is added to its logit.
+    """
+    tensors = dict(tensors)
+    head = tensors["lm_head.weight"].double()  # [vocabulary, width]
+    width = head.shape[1]
+    bias = tensors.pop("lm_head.bias") + head @ tensors.get("ln_f.bias", torch.zeros(width)).double()
+    scaled = head * tensors["ln_f.weight"]
+    tensors["lm_head.weight"] = (scaled - scaled.mean(1, keepdim=True) + bias[:, None] / width).float()
+    tensors["ln_f.weight"] = torch.ones(width)
+    tensors["ln_f.bias"] = torch.ones(width)
+    return tensors

@@ -1,93 +1,134 @@
 """Chooses the files of a folder or hub repository that hold the model, and reads them as one."""
 
+import logging
 import re
-from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from model import hub
-from model.checkpoints import containers
+from model.checkpoints import adapters, containers, other_formats
 from model.checkpoints.contents import Contents
 from model.errors import UserError
-from model.files import read_json
+from model.files import Folder
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
-_STANDARD = (WEIGHTS, f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_STANDARD = (
+    WEIGHTS,
+    f"{WEIGHTS}.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "flax_model.msgpack",
+)
+_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
+_SETTINGS = (CONFIG, "hparams.json")  # the second is OpenAI's
 # What training scripts leave beside the weights, under the same suffixes.
-_NOT_WEIGHTS = re.compile(r"(optimizer|scheduler|scaler|rng_state|training_args|train|val|test)\.|.*tokenizer|\.")
+_NOT_WEIGHTS = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state(_\d+)?|training_args|model_args|train|val|test)\.|.*tokenizer|\."
+)
+_TRAINER_STEP = re.compile(r"checkpoint-(\d+)")  # a folder that transformers' Trainer writes into its run's folder
+
+log = logging.getLogger("gpt2")
 
 
-def read(place: str | Path) -> Contents:
-    """The tensors and settings at a place that `hub.locate` gave."""
-    if isinstance(place, Path) and not place.is_dir() and place.name not in _STANDARD:
-        return containers.read(place)
-    path = _fetch(place) if isinstance(place, str) else place
-    folder = path if path.is_dir() else path.parent
-    config = _read_config(folder, str(place))
-    entry = folder / _only_entry(_names_in(folder), str(place)) if path.is_dir() else path
-    parts = [containers.read(folder / name) for name in _files_of(entry)]
+@dataclass(frozen=True)
+class Source:
+    contents: Contents
+    folders: list[Folder]  # where its tokenizer and generation settings may be, the nearest first
+    may_share_folder: bool = False  # it is one file, and those beside it may be another model's
+
+
+def read(place: hub.Place, as_base: bool = False) -> Source:
+    """The tensors and settings of a checkpoint, with an adapter merged into its base model."""
+    folder, entry = place
+    if entry is None:
+        folder = _latest_step(folder)
+        entry = _only_entry(folder)
+    origin = str(folder if place.file is None else place)
+    folders = [folder, folder.parent()] if _TRAINER_STEP.fullmatch(folder.path.absolute().name) else [folder]
+
+    if entry in _ADAPTERS:
+        if as_base:
+            raise UserError(f"{origin} is an adapter, so it cannot be the base of one: merge it with PEFT first.")
+        config = adapters.read_config(folder)
+        base = read(adapters.locate_base(config, folder), as_base=True)
+        merged = adapters.merge(base.contents, containers.read(folder.file(entry)), config, origin)
+        return Source(merged, folders + base.folders)
+
+    config = next((folder.json(name) for name in _SETTINGS if folder.has(name)), {})
+    is_lone_file = place.file is not None and entry not in _STANDARD
+    if not is_lone_file:
+        _check_architecture(config, origin)  # before its weights are downloaded
+    parts = [containers.read(folder.file(name)) for name in _files_of(folder, entry)]
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
     settings = {name: value for part in parts for name, value in part.settings.items()}
-    return Contents(str(place), tensors, Contents.of_tree(str(place), config).settings | settings)
+    if is_lone_file:
+        if _describes_another_model(config, Contents(origin, tensors, settings)):
+            log.warning("The %s beside %s describes another model, so it is not used.", CONFIG, origin)
+            config = {}
+        _check_architecture(config, origin)
+    contents = Contents(origin, tensors, Contents.of_tree(origin, config).settings | settings)
+    return Source(contents, folders, may_share_folder=is_lone_file)
 
 
-def _read_config(folder: Path, origin: str) -> dict[str, Any]:
-    config: dict[str, Any] = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+def _check_architecture(config: dict[str, Any], origin: str) -> None:
     from_transformers = "transformers_version" in config or "architectures" in config
     if from_transformers and config.get("model_type", "gpt2") != "gpt2":
         raise UserError(f"{origin} is a {config['model_type']} model: only GPT-2's architecture can be loaded.")
-    return config
 
 
-def _names_in(folder: Path) -> list[str]:
-    try:
-        return sorted(path.name for path in folder.iterdir() if path.is_file())
-    except OSError as error:
-        raise UserError(f"{folder} cannot be listed ({error.strerror}): check its permissions.") from error
+def _describes_another_model(config: dict[str, Any], contents: Contents) -> bool:
+    """Whether its width is not that of the file's embeddings."""
+    width = config.get("n_embd", config.get("hidden_size"))
+    tables = [tensor for name, tensor in contents.tensors.items() if re.search("wte|emb", name) and tensor.ndim > 1]
+    return width is not None and all(table.shape[-1] != width for table in tables)
 
 
-def _entries(names: Collection[str]) -> list[str]:
+def _entries(folder: Folder) -> list[str]:
     """The files that a model can be read from: the one that transformers would take, else every checkpoint."""
-    standard = [name for name in _STANDARD if name in names]
+    names = folder.names()
+    if set(names) & set(_STANDARD) and (adapter := set(names) & set(_ADAPTERS)):
+        raise UserError(
+            f"{folder} holds both a whole model and an adapter, which may or may not be merged into it: "
+            f"name one of their files, as in {folder.child(min(adapter))}."
+        )
+    usual = [name for name in (*_STANDARD, *_ADAPTERS) if name in names]
     others = [name for name in names if name.endswith(hub.CHECKPOINT_SUFFIXES) and not _NOT_WEIGHTS.match(name)]
-    return standard[:1] or others
+    return usual[:1] or [name for name in others if not folder.is_folder(name)]
 
 
-def _only_entry(names: Collection[str], origin: str) -> str:
-    entries = _entries(names)
-    if "adapter_config.json" in names and not set(entries) & set(_STANDARD):
-        raise UserError(f"{origin} holds an adapter, not a model: merge it into its base model and save that.")
-    if not entries:
-        raise UserError(f"{origin} holds no {WEIGHTS} or other checkpoint: give the checkpoint file's own path.")
+def _latest_step(folder: Folder) -> Folder:
+    """A Trainer's run folder that has no model of its own stands for its latest checkpoint."""
+    if _entries(folder):
+        return folder
+    steps = {int(match[1]): match[0] for name in folder.names() if (match := _TRAINER_STEP.fullmatch(name))}
+    for _, name in sorted(steps.items(), reverse=True):
+        if folder.is_folder(name) and _entries(folder.child(name)):
+            log.info("Opening %s, the latest checkpoint in %s.", name, folder)
+            return folder.child(name)
+    return folder
+
+
+def _only_entry(folder: Folder) -> str:
+    entries = _entries(folder)
     if len(entries) > 1:
-        raise UserError(f"{origin} holds several checkpoints ({', '.join(entries[:5])}): give the path of one.")
-    return entries[0]
+        raise UserError(
+            f"{folder} holds several checkpoints ({', '.join(entries[:5])}): "
+            f"name one, as in {folder.child(entries[0])}."
+        )
+    if entries:
+        return entries[0]
+    for name in folder.names():
+        other_formats.refuse_by_name(name, str(folder))
+    raise UserError(f"{folder} holds no {WEIGHTS} or other checkpoint: give the checkpoint file's own path.")
 
 
-def _files_of(entry: Path) -> list[str]:
+def _files_of(folder: Folder, entry: str) -> list[str]:
     """The entry itself, or the shards if it is their index."""
-    if not entry.name.endswith(".index.json"):
-        return [entry.name]
-    shards = read_json(entry).get("weight_map")
+    if not entry.endswith(".index.json"):
+        return [entry]
+    shards = folder.json(entry).get("weight_map")
     if not isinstance(shards, dict):
-        raise UserError(f"{entry} has no weight_map to list the shards: save or download the model again.")
+        raise UserError(f"{folder.child(entry)} has no weight_map to list the shards: save or download it again.")
     return sorted({Path(str(name)).name for name in shards.values()})
-
-
-def _fetch(repository: str) -> Path:
-    def has_weights(folder: Path) -> bool:
-        entries = _entries(_names_in(folder))
-        return bool(entries) and all((folder / name).exists() for name in _files_of(folder / entries[0]))
-
-    def has_config(folder: Path) -> bool:
-        return (folder / CONFIG).exists() or hub.is_known_absent(repository, CONFIG)
-
-    def choose_weights(names: list[str]) -> list[str]:
-        entry = _only_entry([name for name in names if "/" not in name], repository)
-        stem, suffix = entry.removesuffix(".index.json").rsplit(".", 1)
-        return [entry, *(name for name in names if re.fullmatch(rf"{re.escape(stem)}-\d+-of-\d+\.{suffix}", name))]
-
-    # Another architecture is refused before its weights are downloaded.
-    _read_config(hub.snapshot(repository, has_config, lambda names: [CONFIG]), repository)
-    return hub.snapshot(repository, has_weights, lambda names: [CONFIG, *choose_weights(names)])

@@ -33,7 +33,8 @@ def read(path: Path) -> dict[str, object]:
     shapes |= {"ln_f.weight": (width,), "ln_f.bias": (width,)}
 
     sizes = [math.prod(shape) for shape in shapes.values()]
-    expected, found = _HEADER_BYTES + sum(sizes) * _DTYPES[version].itemsize, path.stat().st_size
+    expected = _HEADER_BYTES + sum(sizes) * _DTYPES[version].itemsize
+    found = path.stat().st_size
     if found != expected:
         raise ValueError(f"its header calls for {expected} bytes and it has {found}")
     values = torch.from_file(str(path), size=found, dtype=torch.uint8)[_HEADER_BYTES:].view(_DTYPES[version])

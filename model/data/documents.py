@@ -1,50 +1,64 @@
-"""Reads the texts that a model is trained or scored on. Importing this does not import torch."""
+"""Reads the texts that a model is trained or scored on, and joins their tokens."""
 
-import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from model.errors import UserError
-from model.files import read_text
+from model.data.inputs import Input, explaining, files_in, open_input
+from model.data.records import table_of, with_texts
 from model.tokenizers.tokenizer import Tokenizer
 
 Tokens = NDArray[np.int32]
+Document = Iterable[str]  # a text in parts, so that it need not fit in memory
+
+_PART = 2**16  # characters
 
 
-def read_documents(path: Path) -> list[str]:
-    """A text file is one document. A .jsonl or .ndjson file has one a line: a string, or an object with `text`."""
-    text = read_text(path)
-    if "\0" in text:
-        raise UserError(f"{path} holds NUL bytes, so it is UTF-16 or not text at all: save it as UTF-8.")
-    if path.suffix.lower() not in (".jsonl", ".ndjson"):
-        return [text]
-    return [_document(path, number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+def stream_documents(path: Path, column: str | None = None) -> Iterator[Document]:
+    """A plain text file is one document, and so is each record of any other. Read each before taking the next."""
+    for file in files_in(path):
+        with open_input(file) as source:
+            rows = table_of(source, column)
+            if rows is None:
+                yield _parts_of(source)
+            else:
+                yield from ([record.text] for record in with_texts(rows, column))
 
 
-def _document(path: Path, number: int, line: str) -> str:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", error)
-        raise UserError(f"Line {number} of {path} is not JSON ({cause}): each line must be one whole record.") from None
-    text = record.get("text") if isinstance(record, dict) else record
-    if not isinstance(text, str):
-        raise UserError(f'Line {number} of {path} has no text: write each line as {{"text": "..."}}.')
-    return text
+def _parts_of(source: Input) -> Iterator[str]:
+    with explaining(source.name), source.text() as text:  # the caller reads it, outside the block of `open_input`
+        while part := text.read(_PART):
+            yield part
 
 
-def tokenize_documents(documents: Iterable[str], tokenizer: Tokenizer) -> Tokens:
-    return join_tokens((np.array(tokenizer.encode(document), np.int32) for document in documents), tokenizer)
+def read_documents(path: Path, column: str | None = None) -> Iterator[str]:
+    """Each document whole."""
+    return map("".join, stream_documents(path, column))
 
 
-def join_tokens(documents: Iterable[Tokens], tokenizer: Tokenizer) -> Tokens:
-    """One array, with the end-of-text token between documents; a line break if the vocabulary has no such token."""
-    parts: list[Tokens] = []
-    for document in filter(len, documents):
-        if parts:
-            parts.append(np.array(tokenizer.encode("\n") if tokenizer.eos_id is None else [tokenizer.eos_id], np.int32))
-        parts.append(document)
-    return np.concatenate(parts) if parts else np.empty(0, np.int32)
+def separator_of(tokenizer: Tokenizer) -> list[int]:
+    """What goes between documents: the end-of-text token, else BERT's [SEP], else a line break."""
+    for index in (tokenizer.eos_id, tokenizer.vocabulary.id_of("sep_token")):
+        if index is not None:
+            return [index]
+    return tokenizer.encode("\n")
+
+
+def stream_tokens(documents: Iterable[str | Document], tokenizer: Tokenizer) -> Iterator[list[int]]:
+    """The documents' tokens, with the separator between them and the tokenizer's start tokens before each."""
+    is_first = True
+    for document in documents:
+        parts = filter(None, tokenizer.encode_stream([document] if isinstance(document, str) else document))
+        for number, ids in enumerate(parts):
+            if number == 0:
+                separator = [] if is_first else separator_of(tokenizer)
+                yield separator if separator == tokenizer.start_ids else separator + tokenizer.start_ids
+                is_first = False
+            yield ids
+
+
+def tokenize_documents(documents: Iterable[str | Document], tokenizer: Tokenizer) -> Tokens:
+    return np.fromiter(chain.from_iterable(stream_tokens(documents, tokenizer)), np.int32)

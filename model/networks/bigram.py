@@ -4,12 +4,13 @@ from torch import Tensor, nn
 
 from model.networks.config import Config
 from model.networks.language_model import LanguageModel
-from model.networks.ops import Ops
+from model.networks.ops import Ops, look_up
 
 
 class Bigram(LanguageModel):
     def __init__(self, config: Config) -> None:
-        super().__init__(config, window=1)
+        super().__init__(config)
+        self.window = 1
         self.token_embedding_table = nn.Embedding(config.vocab_size, config.vocab_size)  # row i: the logits after i
         nn.init.normal_(self.token_embedding_table.weight, std=0.02)
 
@@ -20,5 +21,4 @@ class Bigram(LanguageModel):
 
     def forward(self, ids: Tensor, ops: Ops | None = None) -> Tensor:
         """Token ids [B, T] to fp32 logits [B, T, V]. A table look-up has no use for `ops`."""
-        logits: Tensor = self.token_embedding_table(ids)
-        return logits.float()
+        return look_up(self.token_embedding_table, ids).float()

@@ -1,10 +1,11 @@
 """The shape of a network. Importing this does not import torch."""
 
-from dataclasses import dataclass, fields
-from typing import Literal, get_args
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, Self, get_args
 
 import msgspec
 
+from model.arguments import check_integer, check_number
 from model.errors import UserError
 
 Activation = Literal["gelu_tanh", "gelu_erf", "relu"]
@@ -16,6 +17,16 @@ SIZES = {
     "gpt2-medium": (1024, 24, 16),
     "gpt2-large": (1280, 36, 20),
     "gpt2-xl": (1600, 48, 25),
+}
+
+# What transformers and nanoGPT call some of the fields.
+_OUR_NAMES = {
+    "n_layer": "layers",
+    "n_head": "heads",
+    "n_embd": "width",
+    "n_inner": "mlp_width",
+    "n_positions": "context",
+    "block_size": "context",
 }
 
 
@@ -39,20 +50,42 @@ class Config:
     scale_by_layer: bool = False  # and those of layer i, counted from 0, by i + 1
     dropout: float = 0.0
 
+    def __new__(cls, *values: object, **named: object) -> Self:
+        """Explains a wrong field, where the generated `__init__` would raise a TypeError."""
+        names = [field.name for field in fields(cls)]
+        if values:
+            raise UserError("A Config's fields are given by name, as in Config(width=64, heads=2).")
+        for name in named:
+            if name not in names:
+                advice = f"use `{_OUR_NAMES[name]}`" if name in _OUR_NAMES else f"its fields are {', '.join(names)}"
+                raise UserError(f"A Config has no `{name}`: {advice}.")
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
-        for name, least in {"vocab_size": 1, "context": 1, "width": 1, "layers": 0, "mlp_width": 0}.items():
-            if (getattr(self, name) or 0) < least:
-                raise UserError(f"A network's {name} must be {least} or more, not {getattr(self, name)}.")
-        if not 0 <= self.dropout <= 1:
-            raise UserError(f"A network's dropout must be between 0 and 1, not {self.dropout}.")
+        for name, least in {"vocab_size": 1, "context": 1, "width": 1, "layers": 0, "heads": 1}.items():
+            check_integer(name, getattr(self, name), least)
+        if self.mlp_width is not None:
+            check_integer("mlp_width", self.mlp_width, least=0)
+        check_number("dropout", self.dropout, least=0, most=1)
+        check_number("eps", self.eps, least=0)
+        for field in fields(self):
+            if field.type is bool and getattr(self, field.name) not in (True, False):
+                raise UserError(f"`{field.name}` must be True or False, not {getattr(self, field.name)!r}.")
         if self.activation not in get_args(Activation):
             raise UserError(f"There is no activation {self.activation!r}: choose from {get_args(Activation)}.")
-        if self.heads < 1 or self.width % self.heads:
+        if self.width % self.heads:
             raise UserError(f"A width of {self.width} cannot be split into {self.heads} heads.")
 
     @classmethod
+    def of(cls, config: "Config | str", **changes: Any) -> "Config":
+        """A config, or that of a size's name, with some fields changed."""
+        if not isinstance(config, Config | str):
+            raise UserError(f"`config` must be a model.Config or a size's name, not a {type(config).__name__}.")
+        return replace(cls.of_size(config) if isinstance(config, str) else config, **changes)
+
+    @classmethod
     def of_size(cls, name: str) -> "Config":
-        if name not in SIZES:
+        if not isinstance(name, str) or name not in SIZES:
             raise UserError(f"There is no size called {name!r}: choose from {', '.join(SIZES)}.")
         width, layers, heads = SIZES[name]
         return cls(width=width, layers=layers, heads=heads)
@@ -64,7 +97,7 @@ class Config:
             if unknown := sorted(values.keys() - {field.name for field in fields(cls)}):
                 raise UserError(f"A Config has no {unknown[0]!r}: open a Hugging Face folder with model.load.")
             return msgspec.convert(values, cls)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, TypeError) as error:
             raise UserError(f"This is not a Config's JSON ({error}): write it with to_json.") from error
 
     def to_json(self) -> str:

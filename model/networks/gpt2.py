@@ -41,7 +41,7 @@ class Block(nn.Module):
 
 class GPT(LanguageModel):
     def __init__(self, config: Config) -> None:
-        super().__init__(config, window=config.context)
+        super().__init__(config)
         self.wte = nn.Embedding(config.vocab_size, config.width)
         self.wpe = nn.Embedding(config.context, config.width)
         self.h = nn.ModuleList(Block(config, layer) for layer in range(config.layers))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from model.arguments import check_integer, check_number, check_seed, checked_call
 from model.errors import UserError
 from model.networks.config import Config
 from model.networks.ops import CachedOps
@@ -25,28 +26,34 @@ ATTENTION = {
 class LanguageModel(nn.Module):
     """A subclass's `forward(ids, ops=None)` turns token ids [B, T] into fp32 logits [B, T, V]."""
 
-    def __init__(self, config: Config, window: int) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
+        if not isinstance(config, Config):
+            raise UserError(f"`config` must be a model.Config, not a {type(config).__name__}.")
         self.config = config
-        self.window = window  # how many of the newest tokens the next one can depend on
-        self.compute_dtype, self.attention = torch.float32, "auto"
+        self.window = config.context  # how many of the newest tokens the next one can depend on
+        self.compute_dtype = torch.float32
+        self.attention = "auto"
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    @checked_call
     def parameter_count(self, embeddings: bool = True) -> int:
         """A tied head is the token embedding, so it is counted once, or left out with it."""
         tables = sum(module.weight.numel() for module in self.modules() if isinstance(module, nn.Embedding))
         return sum(parameter.numel() for parameter in self.parameters()) - (0 if embeddings else tables)
 
+    @checked_call
     def compute_with(self, dtype: torch.dtype | None = None, attention: str | None = None) -> Self:
         """Sets the dtype of the matrix products and the SDPA implementation. The weights stay as they are."""
         if dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
             raise UserError(f"{dtype!r} is no compute dtype: choose torch.float32, torch.float16 or torch.bfloat16.")
         if attention not in (None, *ATTENTION):
             raise UserError(f"There is no attention called {attention!r}: choose from {', '.join(ATTENTION)}.")
-        self.compute_dtype, self.attention = dtype or self.compute_dtype, attention or self.attention
+        self.compute_dtype = dtype or self.compute_dtype
+        self.attention = attention or self.attention
         return self
 
     @contextmanager
@@ -66,6 +73,7 @@ class LanguageModel(nn.Module):
                     "and dropout: choose auto or math."
                 ) from error
 
+    @checked_call
     @torch.no_grad()
     def generate(
         self,
@@ -85,16 +93,19 @@ class LanguageModel(nn.Module):
 
         A row that has drawn `eos_id` repeats it until every row has. Ids from `vocab_size` up are never drawn.
         """
-        if ids.ndim != 2 or not ids.numel() or ids.is_floating_point():
-            raise UserError(f"The prompts must be integers [batch, tokens], not {ids.dtype} {list(ids.shape)}.")
-        if ids.min() < 0 or ids.max() >= self.config.vocab_size:
-            raise UserError(f"A prompt has an id outside 0 to {self.config.vocab_size - 1}: use the model's tokenizer.")
-        if not all(value >= 0 for value in (max_new_tokens, temperature, top_k)):
-            raise UserError("max_new_tokens, temperature and top_k must be 0 or more.")
-        if not all(0 <= value <= 1 for value in (top_p, min_p, typical_p)):
-            raise UserError("top_p, min_p and typical_p must be between 0 and 1.")
+        self._check_prompts(ids)
+        check_integer("max_new_tokens", max_new_tokens, least=0)
+        check_number("temperature", temperature, least=0)
+        check_integer("top_k", top_k, least=0)
+        for name, value in {"top_p": top_p, "min_p": min_p, "typical_p": typical_p}.items():
+            check_number(name, value, least=0, most=1)
+        check_seed(seed)
+        if eos_id is not None:
+            check_integer("eos_id", eos_id, least=0)
+        if vocab_size is not None:
+            check_integer("vocab_size", vocab_size, least=1)
 
-        generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
+        generator = None if seed is None else torch.Generator(self.device).manual_seed(int(seed))
         tokens = nn.functional.pad(ids.to(self.device, torch.long), (0, max_new_tokens))
         ended = torch.zeros(len(tokens), dtype=torch.bool, device=self.device)
         ops = CachedOps(self.config, room=min(tokens.shape[1], self.window))
@@ -111,3 +122,14 @@ class LanguageModel(nn.Module):
                     if ended.all():
                         return tokens[:, : end + 1].contiguous()
         return tokens
+
+    def _check_prompts(self, ids: Tensor) -> None:
+        if not isinstance(ids, Tensor):
+            raise UserError(
+                f"`ids` must be a tensor, not a {type(ids).__name__}: use torch.tensor([tokenizer.encode(text)]), "
+                "or model.LLM, which takes text."
+            )
+        if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or ids.is_complex():
+            raise UserError(f"The prompts must be integers [batch, tokens], not {ids.dtype} {list(ids.shape)}.")
+        if ids.long().min() < 0 or ids.long().max() >= self.config.vocab_size:
+            raise UserError(f"A prompt has an id outside 0 to {self.config.vocab_size - 1}: use the model's tokenizer.")

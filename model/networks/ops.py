@@ -32,17 +32,43 @@ class Ops(Protocol):
         """The last norm and the head, for the rows whose logits are wanted."""
 
 
+def look_up(table: nn.Embedding, ids: Tensor) -> Tensor:
+    """The table's rows for token ids. The ids are not read here, which would wait for a card in every step."""
+    if not isinstance(ids, Tensor):
+        raise UserError(
+            f"`ids` must be a tensor, not a {type(ids).__name__}: use torch.tensor([tokenizer.encode(text)])."
+        )
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise UserError(f"`ids` must be integers of 32 or 64 bits, not {ids.dtype}: use ids.long().")
+    if ids.device != table.weight.device:
+        raise UserError(
+            f"`ids` is on {ids.device} and the network on {table.weight.device}: use ids.to(network.device)."
+        )
+    try:
+        rows: Tensor = table(ids)
+    except IndexError:  # on the CPU. On a card, PyTorch's own assertion reports it at the next wait.
+        raise UserError(
+            f"`ids` has an id outside 0 to {table.num_embeddings - 1}: use the model's tokenizer."
+        ) from None
+    return rows
+
+
 class PlainOps:
     """Runs each operation at once on [B, T, width] tensors whose first token stands at position `start`."""
 
     def __init__(self, config: Config, dropout: float = 0.0, start: int = 0) -> None:
-        self.config, self.dropout, self.start = config, dropout, start
+        self.config = config
+        self.dropout = dropout
+        self.start = start
 
     def embed(self, ids: Tensor, wte: nn.Embedding, wpe: nn.Embedding) -> Tensor:
+        tokens = look_up(wte, ids)
+        if ids.ndim != 2:
+            raise UserError(f"`ids` must have the shape [batch, tokens], not {list(ids.shape)}.")
         end = self.start + ids.shape[1]
         if end > self.config.context:
             raise UserError(f"{end} tokens do not fit this model's context of {self.config.context}.")
-        return F.dropout(wte(ids) + wpe.weight[self.start : end], self.dropout)
+        return F.dropout(tokens + wpe.weight[self.start : end], self.dropout)
 
     def norm(self, x: Tensor, ln: nn.LayerNorm) -> Tensor:
         normed: Tensor = ln(x)
@@ -91,7 +117,8 @@ class CachedOps(PlainOps):
             self.cache[layer] = k.new_empty(shape), v.new_empty(shape)
         keys, values = self.cache[layer]
         end = self.start + count
-        keys[:, :, self.start : end], values[:, :, self.start : end] = k, v
+        keys[:, :, self.start : end] = k
+        values[:, :, self.start : end] = v
         return keys[:, :, :end], values[:, :, :end]
 
     def logits(self, x: Tensor, ln_f: nn.LayerNorm, lm_head: nn.Linear) -> Tensor:

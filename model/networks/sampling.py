@@ -18,7 +18,9 @@ def filtered(
     logits: Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0, typical_p: float = 1.0
 ) -> Tensor:
     """Logits [..., V] after the temperature and each filter in turn, with -inf for the tokens that were dropped."""
-    scaled = (logits - logits.amax(-1, keepdim=True)) / temperature
+    limits = torch.finfo(logits.dtype)
+    divisor = min(max(temperature, limits.tiny), limits.max)  # rounded to 0 or infinity, it would give NaN
+    scaled = (logits - logits.amax(-1, keepdim=True)) / divisor
     if 0 < top_k < scaled.shape[-1]:
         scaled = scaled.masked_fill(scaled < scaled.topk(top_k).values[..., -1:], -torch.inf)
     if top_p < 1:

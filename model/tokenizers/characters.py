@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from model.errors import UserError
+from model.files import read_bytes
 from model.tokenizers.vocabulary import Vocabulary
 
 TABLE_NAMES = ("itos", "stoi", "chars")
@@ -25,6 +26,24 @@ def from_table(table: object) -> Vocabulary | None:
     return Vocabulary.of_characters(table) if 0 < len(table) == len(set(table)) else None
 
 
+def from_text(text: str, path: Path) -> str | list[str]:
+    """A file without repeats lists the characters in id order. Any other is the text that they were collected from."""
+    if text.startswith("#version"):
+        raise UserError(f"{path} holds BPE merges: name it merges.txt and put its vocab.json beside it.")
+    for listing in (text, text.removesuffix("\n")):
+        if len(set(listing)) == len(listing):
+            return listing
+    lines = text.rstrip("\n").split("\n")
+    if all(len(line) <= 1 for line in lines):
+        raise UserError(f"{path} has a character a line, which leaves the newline's id unclear: use a JSON list.")
+    if "vocab" in path.name.lower() and len(set(lines)) == len(lines):
+        raise UserError(
+            f"{path} has a token a line but no [UNK], so it does not say how text is split into them: "
+            "give the tokenizer.json that goes with it."
+        )
+    return sorted(set(text))
+
+
 def _is_character(value: object) -> bool:
     return isinstance(value, str) and len(value) == 1 and not "\ud800" <= value <= "\udfff"
 
@@ -38,7 +57,8 @@ class _DataUnpickler(pickle.Unpickler):
 
 def read_pickle(path: Path) -> object:
     """The contents of nanoGPT's meta.pkl."""
+    data = read_bytes(path)
     try:
-        return _DataUnpickler(io.BytesIO(path.read_bytes())).load()
+        return _DataUnpickler(io.BytesIO(data)).load()
     except Exception as error:  # a damaged pickle can raise almost anything
         raise UserError(f"{path} is not a pickle of plain data ({error}): save the characters as JSON.") from error

@@ -1,54 +1,148 @@
 """A tokenizer as plain data, which can travel between processes as msgpack."""
 
+import re
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
+import msgspec
+import tokenizers
 from msgspec import Struct
+from tokenizers import decoders, models
+
+from model.tokenizers import byte_level
+
+# "bpe" is byte-level BPE. In it and in "characters", a text is its tokens' pieces end to end. In "other", such as
+# WordPiece or Unigram, what a token adds can depend on the tokens before it.
+Kind = Literal["bpe", "characters", "other"]
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # how SentencePiece writes the bytes of a character that it lacks
 
 
 class AddedToken(Struct, frozen=True):
-    """Text that is one token wherever it stands. The fields are those of tokenizer.json."""
+    """Text that is one token wherever it stands."""
 
     id: int
     content: str
     special: bool = False
-    lstrip: bool = False  # it swallows the white space before it
-    rstrip: bool = False  # and after it
-    normalized: bool = False  # it is looked for only between the tokens that are not
-    single_word: bool = False
 
 
 class Vocabulary(Struct, frozen=True, kw_only=True):
-    kind: Literal["bpe", "characters"]
-    pieces: list[bytes]  # each id's bytes
-    merges: list[tuple[int, int]] = []  # pairs of ids, the most urgent first; every one of them can happen
-    added: list[AddedToken] = []
-    special_tokens: dict[str, str] = {}  # the text of bos_token, eos_token, pad_token and unk_token, as far as set
-    add_prefix_space: bool = False
+    definition: str  # the text of tokenizer.json
+    special_tokens: dict[str, str] = {}  # by role: {"eos_token": "<|endoftext|>"}
     chat_template: str | None = None
+    split_special_tokens: bool = False  # in a text, they are ordinary characters
+
+    # These follow from the above, and are worked out once.
+    kind: Kind
+    is_gpt2: bool  # it encodes as GPT-2's own does
+    pieces: list[bytes]  # each id's bytes, as they read in the middle of a text
+    added: list[AddedToken] = []
+    start_ids: list[int] = []  # the tokens that go before a prompt
+    eos_id: int | None = None
+
+    def __repr__(self) -> str:
+        return f"<Vocabulary of {self.size} tokens, {self.kind}>"
 
     @classmethod
-    def of_characters(cls, characters: Iterable[str]) -> "Vocabulary":
-        """One token a character, numbered in the order given."""
-        return cls(kind="characters", pieces=[character.encode() for character in characters])
+    def of(
+        cls,
+        tokenizer: tokenizers.Tokenizer,
+        special_tokens: dict[str, str],
+        chat_template: str | None = None,
+        split_special_tokens: bool = False,
+    ) -> "Vocabulary":
+        # These serve batches for training. Here they would cut a prompt, pad it, or encode it at random.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        if isinstance(tokenizer.model, models.BPE):
+            tokenizer.model.dropout = None
+        text = tokenizer.to_str()
+        definition = msgspec.json.decode(text)
+        added = msgspec.convert(definition["added_tokens"], list[AddedToken])
+        kind = _kind_of(definition)
+        eos_token = special_tokens.get("eos_token")
+        return cls(
+            definition=text,
+            special_tokens=special_tokens,
+            chat_template=chat_template,
+            split_special_tokens=split_special_tokens,
+            kind=kind,
+            is_gpt2=kind == "bpe" and not split_special_tokens and byte_level.is_gpt2(definition),
+            pieces=_pieces(tokenizer, kind, added),
+            added=added,
+            start_ids=_start_ids(tokenizer),
+            eos_id=None if eos_token is None else tokenizer.token_to_id(eos_token),
+        )
+
+    @classmethod
+    def of_characters(cls, characters: Iterable[str], eos_token: str | None = None) -> "Vocabulary":
+        """One token a character, numbered in the order given, then `eos_token` if one is given."""
+        ids = {character: index for index, character in enumerate(characters)}
+        tokenizer = tokenizers.Tokenizer(models.BPE(ids, merges=[]))
+        tokenizer.decoder = decoders.Fuse()
+        if eos_token is None:
+            return cls.of(tokenizer, {})
+        tokenizer.add_special_tokens([eos_token])
+        return cls.of(tokenizer, {"eos_token": eos_token})
 
     @classmethod
     def of_text(cls, text: str, eos_token: str | None = None) -> "Vocabulary":
         """The text's distinct characters in sorted order, then `eos_token` if one is given."""
-        if eos_token is None:
-            return cls.of_characters(sorted(set(text)))
-        pieces = [*cls.of_text(text.replace(eos_token, "")).pieces, eos_token.encode()]
-        eos = AddedToken(len(pieces) - 1, eos_token, special=True)
-        return cls(kind="characters", pieces=pieces, added=[eos], special_tokens={"eos_token": eos_token})
+        return cls.of_characters(sorted(set(text.replace(eos_token, "") if eos_token else text)), eos_token)
 
     @property
     def size(self) -> int:
         return len(self.pieces)
 
-    @property
-    def eos_id(self) -> int | None:
-        return self.id_of("eos_token")
-
     def id_of(self, role: str) -> int | None:
         """The id of the special token that plays `role`, such as "bos_token"."""
         return next((token.id for token in self.added if token.content == self.special_tokens.get(role)), None)
+
+    def within(self, rows: int) -> "Vocabulary":
+        """For a model with only so many rows. A text that needs a token beyond them is refused when it is encoded."""
+        if self.size <= rows:
+            return self
+        return msgspec.structs.replace(
+            self,
+            is_gpt2=False,
+            pieces=self.pieces[:rows],
+            added=[token for token in self.added if token.id < rows],
+            start_ids=[index for index in self.start_ids if index < rows],
+            eos_id=self.eos_id if self.eos_id is not None and self.eos_id < rows else None,
+        )
+
+
+def _kind_of(definition: dict[str, Any]) -> Kind:
+    decoder = definition["decoder"] or definition["pre_tokenizer"] or {}  # byte-level BPE is often saved without one
+    steps = [step["type"] for step in decoder.get("decoders", [decoder]) if step]
+    if steps == ["ByteLevel"]:
+        return "bpe"
+    return "characters" if steps == ["Fuse"] and not definition["model"].get("merges", True) else "other"
+
+
+def _pieces(tokenizer: tokenizers.Tokenizer, kind: Kind, added: list[AddedToken]) -> list[bytes]:
+    """An id that the tokenizer skips has no bytes."""
+    decoder = tokenizer.decoder
+    reads_byte_tokens = decoder is not None and decoder.decode(["<0x41>"]) == "A"
+
+    def piece_of(token: str) -> bytes:
+        if kind == "bpe":
+            return byte_level.unspell(token)
+        if reads_byte_tokens and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        if decoder is None:
+            return f" {token}".encode()
+        return str(decoder.decode(["a", token])).removeprefix("a").encode()  # a first token may lose its space
+
+    by_id = {index: piece_of(token) for token, index in tokenizer.get_vocab().items()}
+    if kind == "bpe":  # an added token is written as it reads, unless it was in the vocabulary already
+        new = (token for token in added if tokenizer.model.token_to_id(token.content) is None)
+        by_id |= {token.id: token.content.encode() for token in new}
+    return [by_id.get(index, b"") for index in range(max(by_id, default=-1) + 1)]
+
+
+def _start_ids(tokenizer: tokenizers.Tokenizer) -> list[int]:
+    """What the post-processor puts before a text of one token."""
+    one_token = tokenizers.Tokenizer(models.WordLevel({"a": 0}, unk_token="a")).encode("a")
+    framed = tokenizer.post_process(one_token)
+    return list(framed.ids[: framed.special_tokens_mask.index(0)])

@@ -1,1 +1,4 @@
-"""Training: a `recipe` and a `corpus` go into a `trainer`, whose `state` and loss `curve` are kept in a `folder`."""
+"""Training: `texts` become a `corpus`, which goes with a `recipe` into a `trainer`.
+
+Its `state` and loss `curve` are kept in a `folder`.
+"""

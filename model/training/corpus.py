@@ -1,64 +1,78 @@
-"""The text of a run: read, split, and cut into batches."""
+"""The tokens of a run: split, kept on disk, and cut into batches."""
 
-import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+import os
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from model.data.dataset import Pair, WindowDataset
-from model.data.documents import join_tokens, read_documents, tokenize_documents
+from model.data.dataset import InputsAndTargets, WindowDataset
+from model.data.documents import separator_of, stream_tokens
 from model.errors import UserError
+from model.files import writing
 from model.tokenizers.tokenizer import Tokenizer
 from model.training.recipe import Recipe
-
-Files = Sequence[Sequence[str]]  # each file's documents
-
-
-def read_files(paths: Iterable[Path]) -> Files:
-    files = []
-    for path in paths:
-        files.append([document for document in read_documents(path) if document])
-        if not files[-1]:
-            raise UserError(f"{path} holds no text: fill it or leave it out.")
-    return files
-
-
-def digest_of(files: Files) -> str:
-    """Tells one run's text from another's, whatever the files are called. Saved runs hold it."""
-    digest = hashlib.sha256()
-    for documents in files:
-        for document in documents:
-            digest.update(f"{len(documents)} {len(document)} {document}".encode(errors="surrogatepass"))
-    return digest.hexdigest()
+from model.training.texts import Texts
 
 
 class Corpus:
-    """The end of each file is held out. The two parts are separate arrays, so no window reaches across."""
+    """The end of each input is held out. The two parts are separate arrays, so no window reaches across.
 
-    def __init__(self, files: Files, tokenizer: Tokenizer, recipe: Recipe) -> None:
+    The arrays are mapped from files with no name in `folder`, which the system deletes when the run ends.
+    """
+
+    def __init__(self, texts: Texts, tokenizer: Tokenizer, recipe: Recipe, folder: Path) -> None:
         self.recipe = recipe
-        whole = [tokenize_documents(documents, tokenizer) for documents in files]
-        parts = [np.split(tokens, [len(tokens) - int(len(tokens) * recipe.validation)]) for tokens in whole]
-        self.training, self.validation = (join_tokens(side, tokenizer) for side in zip(*parts, strict=True))
+        self._tokenizer = tokenizer
+        self._dtype = np.dtype(np.uint16 if tokenizer.size <= 2**16 else np.uint32)
+        with writing(folder), TemporaryFile(dir=folder) as training, TemporaryFile(dir=folder) as validation:
+            count = sum(self._add(stream_tokens(each, tokenizer), training, validation) for each in texts.inputs())
+            self.training = self._mapped(training)
+            self.validation = self._mapped(validation)
         if recipe.validation and min(len(self.training), len(self.validation)) < 2:
-            count = sum(map(len, whole))
             raise UserError(f"{count} tokens are too few to hold some out: give more text, or --validation 0.")
         self._windows = WindowDataset(self.training, recipe.context, stride=1)
 
-    def training_batch(self, random: np.random.Generator) -> Pair:
+    def _add(self, tokens: Iterator[list[int]], training: IO[bytes], validation: IO[bytes]) -> int:
+        """Writes one input's tokens for training, then moves the last of them to validation. Returns their count."""
+        self._separate(training)
+        count = 0
+        for ids in tokens:
+            training.write(np.array(ids, self._dtype).tobytes())
+            count += len(ids)
+        if held_out := int(count * self.recipe.validation):
+            end = training.seek(-held_out * self._dtype.itemsize, os.SEEK_END)
+            self._separate(validation)
+            shutil.copyfileobj(training, validation)
+            training.truncate(training.seek(end))
+        return count
+
+    def _separate(self, file: IO[bytes]) -> None:
+        if file.tell():
+            file.write(np.array(separator_of(self._tokenizer), self._dtype).tobytes())
+
+    def _mapped(self, file: IO[bytes]) -> NDArray[Any]:
+        file.flush()
+        return np.memmap(file, self._dtype, mode="r") if file.tell() else np.empty(0, self._dtype)
+
+    def training_batch(self, random: np.random.Generator) -> InputsAndTargets:
         return _batch(self._windows, random.integers(len(self._windows), size=self.recipe.batch_size).tolist())
 
-    def validation_batches(self) -> Iterator[Pair]:
+    def validation_batches(self) -> Iterator[InputsAndTargets]:
         """Adjoining windows: all of them, or always the same ones, evenly spread."""
-        windows, size = WindowDataset(self.validation, self.recipe.context), self.recipe.batch_size
+        windows = WindowDataset(self.validation, self.recipe.context)
+        size = self.recipe.batch_size
         count = min(len(windows), self.recipe.validation_batches * size)
         chosen = [index * len(windows) // count for index in range(count)]
         for first in range(0, count, size):
             yield _batch(windows, chosen[first : first + size])
 
 
-def _batch(windows: WindowDataset, indices: list[int]) -> Pair:
+def _batch(windows: WindowDataset, indices: list[int]) -> InputsAndTargets:
     inputs, targets = zip(*(windows[index] for index in indices), strict=True)
     return torch.stack(inputs), torch.stack(targets)

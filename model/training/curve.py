@@ -14,7 +14,8 @@ def draw_curve(record: Record, path: Path) -> None:
     axes = figure.subplots()
     axes.plot(range(1, record.step + 1), record.losses, linewidth=0.8, alpha=0.7, label="training")
     if held_out := record.validation_losses:
-        steps, losses = list(held_out), list(held_out.values())
+        steps = list(held_out)
+        losses = list(held_out.values())
         axes.plot(steps, losses, marker="o", label=f"validation ({losses[-1]:.3f} at step {steps[-1]:,})")
     axes.set(xlabel="step", ylabel="loss (nats a token)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))

@@ -3,17 +3,20 @@
 import fcntl
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from model.checkpoints import save_folder
+from model.checkpoints.export import move_into_place, write_model
 from model.checkpoints.folders import WEIGHTS
+from model.checkpoints.generation import GENERATION_CONFIG
 from model.errors import UserError
-from model.training.corpus import Files, digest_of
+from model.files import staging
 from model.training.curve import draw_curve
-from model.training.recipe import Choices, flag
+from model.training.recipe import GivenFlags, flag
 from model.training.state import State
+from model.training.texts import Texts
 from model.training.trainer import Trainer
 
 STATE = "training.state"  # a suffix that no loader takes for a model
@@ -23,30 +26,42 @@ _LEFTOVER = re.compile(r"\..+\.\d+\.partial|\.tmp[^\W_]{6}")  # of a killed save
 
 class RunFolder:
     def __init__(self, path: Path, holds_other_run: bool) -> None:
-        self.path, self._holds_other_run = path, holds_other_run
+        self.path = path
+        self._holds_other_run = holds_other_run
 
-    def resume(self, choices: Choices, files: Files) -> State:
-        """The saved state, provided that the text and every choice given agree with it."""
+    def resume(self, flags: GivenFlags) -> State:
+        """The saved state, provided that every flag given agrees with it."""
         state = State.read(self.path / STATE)
-        advice = f"or build on its weights with --model {self.path} and a new --out"
-        for name, value in choices.items():
+        for name, value in flags.items():
             if value != (saved := getattr(state.record.recipe, name)):
                 had = f"no {flag(name)}" if saved is None or saved is False else f"{flag(name)} {saved}"
-                raise UserError(f"The run in {self.path} was started with {had}: leave that flag out, {advice}.")
-        if digest_of(files) != state.record.text_digest:
-            raise UserError(f"The run in {self.path} was started on other text: give the same files, {advice}.")
+                raise self._mismatch(f"with {had}: leave that flag out")
         return state
+
+    def check_texts(self, state: State, texts: Texts) -> None:
+        if texts.digest() != state.record.text_digest:
+            raise self._mismatch("on other text: give the same files")
+
+    def _mismatch(self, how: str) -> UserError:
+        advice = f"or build on its weights with --model {self.path} and a new --out"
+        return UserError(f"The run in {self.path} was started {how}, {advice}.")
 
     def save(self, trainer: Trainer) -> None:
         """The state has its own copy of the weights and goes first, so the model is at most one save behind it."""
         state = trainer.state()
-        if self._holds_other_run:  # its weights must never stand beside our config
-            for name in (WEIGHTS, CURVE):
-                (self.path / name).unlink(missing_ok=True)
-            self._holds_other_run = False
-        state.write(self.path / STATE)
-        save_folder(trainer.network, state.record.vocabulary, self.path)
-        draw_curve(state.record, self.path / CURVE)
+        record = state.record
+        with staging(self.path) as stage:
+            # Another run stays whole until all of this one is on disk. Our own last state can go at once.
+            state.write((stage if self._holds_other_run else self.path) / STATE)
+            write_model(trainer.network, record.vocabulary, stage, record.generation_config)
+            draw_curve(record, stage / CURVE)
+            if self._holds_other_run:
+                for name in (WEIGHTS, GENERATION_CONFIG, CURVE):
+                    (self.path / name).unlink(missing_ok=True)
+                (stage / STATE).replace(self.path / STATE)
+                self._holds_other_run = False
+            (stage / CURVE).replace(self.path / CURVE)
+            move_into_place(stage)
 
 
 @contextmanager
@@ -76,7 +91,10 @@ def claim(path: Path, resume: bool = False, overwrite: bool = False) -> Iterator
         if STATE not in names and names - leftovers:
             raise UserError(f"{path} holds files that are not a training run, which are kept: choose a new --out.")
         for name in leftovers:
-            (path / name).unlink()
+            if (path / name).is_dir():
+                shutil.rmtree(path / name)
+            else:
+                (path / name).unlink()
         yield RunFolder(path, holds_other_run=overwrite)
 
 

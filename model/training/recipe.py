@@ -8,7 +8,7 @@ from typing import Any, Literal
 from model.errors import UserError
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-Choices = Mapping[str, Any]  # those of a recipe's fields that the user gave
+GivenFlags = Mapping[str, Any]  # those of a recipe's fields that the user gave
 
 FINAL_RATE = 0.1  # of the peak
 
@@ -18,12 +18,14 @@ class Recipe:
     """The fields are flags of `gpt2-server train`. Saved runs hold them, so a new one needs a default."""
 
     model: str | None = None
+    revision: str | None = None
     size: str | None = None
     bigram: bool = False
     layers: int | None = None
     width: int | None = None
     heads: int | None = None
     tokenizer: str | None = None
+    column: str | None = None
     context: int
     batch_size: int = 8
     steps: int
@@ -46,10 +48,10 @@ class Recipe:
             raise UserError(f"A --warmup of {self.warmup} is longer than the run's {self.steps} steps: shorten it.")
 
     @classmethod
-    def of(cls, choices: Choices) -> "Recipe":
+    def of(cls, flags: GivenFlags) -> "Recipe":
         """Fills in the defaults that follow from the number of steps."""
-        steps = choices["steps"]
-        return cls(**{"warmup": steps // 10, "save_every": min(math.ceil(steps / 5), 500), **choices})
+        steps = flags["steps"]
+        return cls(**{"warmup": steps // 10, "save_every": min(math.ceil(steps / 5), 500), **flags})
 
     def rate_at(self, step: int) -> float:
         """For steps counted from 1: a straight rise to the peak, then half a cosine."""

@@ -1,22 +1,23 @@
-"""Turns the user's choices into the state of a run before its first step. The defaults are here."""
+"""Turns the user's flags into the state of a run before its first step. The defaults are here."""
 
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
 
-from model.checkpoints import open_checkpoint
+from model.checkpoints import Checkpoint, open_checkpoint
 from model.checkpoints.assemble import skeleton
 from model.errors import UserError
 from model.machine import free_memory
 from model.networks.bigram import Bigram
 from model.networks.config import SIZES, Config
 from model.networks.gpt2 import GPT
-from model.tokenizers.huggingface import END_OF_TEXT
+from model.tokenizers.byte_level import END_OF_TEXT
 from model.tokenizers.tokenizer import Vocabulary, read_vocabulary
-from model.training.corpus import Files, digest_of
-from model.training.recipe import Choices, Recipe, flag
+from model.training.recipe import GivenFlags, Recipe, flag
 from model.training.state import Record, State
+from model.training.texts import Texts
 
 CHARACTERS = "characters"
 TINY = Config(context=128, width=128, layers=3, heads=4)
@@ -29,12 +30,19 @@ _SHAPE = ("layers", "width", "heads")
 _EXCLUDES = {"model": ("bigram", "size", "layers", "width"), "bigram": ("size", *_SHAPE, "dropout")}
 
 
-def start(choices: Choices, files: Files, device: str) -> State:
+def start(flags: GivenFlags, texts: Texts, device: str) -> State:
     for name, excluded in _EXCLUDES.items():
         for other in excluded:
-            if name in choices and other in choices:
+            if name in flags and other in flags:
                 raise UserError(f"{flag(other)} does not go with {flag(name)}: leave one of them out.")
-    recipe, network, vocabulary = (_pretrained if "model" in choices else _new)(choices, files)
+    if "model" in flags:
+        recipe, checkpoint = _pretrained(flags)
+    elif "revision" in flags:
+        raise UserError("--revision is that of a hub model: give one with --model, or leave it out.")
+    else:
+        recipe, checkpoint = _new(flags, texts)
+    network = checkpoint.network
+    assert checkpoint.vocabulary
     _check_memory(network, recipe, device)
     if recipe.model is None:
         torch.manual_seed(recipe.seed)
@@ -43,56 +51,70 @@ def start(choices: Choices, files: Files, device: str) -> State:
         recipe=recipe,
         config=replace(network.config, dropout=recipe.dropout),
         bigram=isinstance(network, Bigram),
-        vocabulary=vocabulary,
-        text_digest=digest_of(files),
+        vocabulary=checkpoint.vocabulary,
+        text_digest=texts.digest(),
+        generation_config=checkpoint.generation_config,
     )
     return State(record, {name: parameter.detach() for name, parameter in network.named_parameters()})
 
 
-def _pretrained(choices: Choices, files: Files) -> tuple[Recipe, GPT | Bigram, Vocabulary]:
-    if choices.get("tokenizer") == CHARACTERS:
+def _pretrained(flags: GivenFlags) -> tuple[Recipe, Checkpoint]:
+    if flags.get("tokenizer") == CHARACTERS:
         raise UserError("A trained model cannot take a new character vocabulary: give the file of its own.")
-    checkpoint = open_checkpoint(choices["model"], choices.get("heads"), choices.get("tokenizer"))
+    checkpoint = open_checkpoint(flags["model"], flags.get("heads"), flags.get("tokenizer"), flags.get("revision"))
     if checkpoint.vocabulary is None:
         raise UserError(f"{checkpoint.name} has no tokenizer, so it cannot read text: give it one with --tokenizer.")
     config = checkpoint.network.config
     defaults: dict[str, Any] = BIGRAM if isinstance(checkpoint.network, Bigram) else TUNING
     context = min(defaults["context"], config.context)
-    recipe = Recipe.of({**defaults, "context": context, "dropout": config.dropout, **choices})
+    recipe = Recipe.of({**defaults, "context": context, "dropout": config.dropout, **flags})
     if recipe.context > config.context:
         raise UserError(f"{checkpoint.name} reads at most {config.context} tokens: give a --context within that.")
-    return recipe, checkpoint.network, checkpoint.vocabulary
+    return recipe, checkpoint
 
 
-def _new(choices: Choices, files: Files) -> tuple[Recipe, GPT | Bigram, Vocabulary]:
+def _new(flags: GivenFlags, texts: Texts) -> tuple[Recipe, Checkpoint]:
     """The network is a skeleton: whether it fits in memory is not known yet."""
-    size = choices.get("size", "tiny")
+    size = flags.get("size", "tiny")
     if size not in ("tiny", *SIZES):
         raise UserError(f"There is no --size {size}: choose from tiny, {', '.join(SIZES)}.")
     # With GPT-2's 50,257 tokens, nine tenths of a tiny network's work would be its head.
-    tokenizer = choices.get("tokenizer", CHARACTERS if size == "tiny" else "gpt2")
-    vocabulary = _characters_of(files) if tokenizer == CHARACTERS else read_vocabulary(tokenizer)
-    if "bigram" in choices:
-        recipe = Recipe.of({**BIGRAM, "tokenizer": tokenizer, **choices})
-        return recipe, skeleton(Bigram, Bigram.config_for(vocabulary.size)), vocabulary
+    tokenizer = flags.get("tokenizer", CHARACTERS if size == "tiny" else "gpt2")
+    vocabulary = _characters_of(texts) if tokenizer == CHARACTERS else read_vocabulary(tokenizer)
+    if "bigram" in flags:
+        recipe = Recipe.of({**BIGRAM, "tokenizer": tokenizer, **flags})
+        return recipe, _untrained(skeleton(Bigram, Bigram.config_for(vocabulary.size)), vocabulary)
 
     usual = TINY if size == "tiny" else Config.of_size(size)
-    shape = {name: choices.get(name, getattr(usual, name)) for name in (*_SHAPE, "context")}
+    shape = {name: flags.get(name, getattr(usual, name)) for name in (*_SHAPE, "context")}
     defaults = {"size": size, "tokenizer": tokenizer, "learning_rate": RATE_BY_WIDTH / shape["width"]}
-    recipe = Recipe.of({**NEW, **defaults, **shape, **choices})
-    return recipe, skeleton(GPT, Config(vocab_size=vocabulary.size, **shape)), vocabulary
+    recipe = Recipe.of({**NEW, **defaults, **shape, **flags})
+    return recipe, _untrained(skeleton(GPT, Config(vocab_size=vocabulary.size, **shape)), vocabulary)
 
 
-def _characters_of(files: Files) -> Vocabulary:
+def _untrained(network: GPT | Bigram, vocabulary: Vocabulary) -> Checkpoint:
+    return Checkpoint(network, vocabulary, name="a new model", hub_id=None, vocab_size=vocabulary.size)
+
+
+def _characters_of(texts: Texts) -> Vocabulary:
     """It has an end-of-text token only if the text will teach its use."""
-    documents = [document for documents in files for document in documents]
-    text = "".join(documents).encode(errors="ignore").decode()  # the tokenizer reports broken surrogate pairs
-    return Vocabulary.of_text(text, END_OF_TEXT if len(documents) > 1 or END_OF_TEXT in text else None)
+    characters: set[str] = set()
+    needs_end_token = texts.document_count > 1
+    for document in chain.from_iterable(texts.inputs()):
+        held = ""  # the end of the last part, in which an end-of-text token may begin
+        for part in document:
+            *ended, rest = (held + part).split(END_OF_TEXT)
+            needs_end_token |= bool(ended)
+            held = rest[-len(END_OF_TEXT) :]
+            characters.update(*ended, rest.removesuffix(held))
+        characters.update(held)
+    return Vocabulary.of_characters(sorted(characters), END_OF_TEXT if needs_end_token else None)
 
 
 def _check_memory(network: GPT | Bigram, recipe: Recipe, device: str) -> None:
     """An estimate from below. A host that runs out kills the process without a word, where CUDA raises an error."""
-    config, floats = network.config, 2 * network.parameter_count()
+    config = network.config
+    floats = 2 * network.parameter_count()
     if device == "cpu":  # gradients and AdamW's two moments, and what the backward pass keeps of each token
         per_token = 16 * config.layers * config.width + 3 * config.vocab_size
         floats = 2 * floats + recipe.batch_size * recipe.context * per_token

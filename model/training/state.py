@@ -6,6 +6,7 @@ and any other change needs a new FORMAT and a conversion in `read`.
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
@@ -16,10 +17,12 @@ from model.checkpoints.export import write_tensors
 from model.errors import UserError
 from model.networks.config import Config
 from model.tokenizers.tokenizer import Vocabulary
+from model.training import format_1
 from model.training.recipe import Recipe
 
-FORMAT = 1
-_WEIGHTS, _OPTIMIZER = "weights/", "optimizer/"
+FORMAT = 2
+_WEIGHTS = "weights/"
+_OPTIMIZER = "optimizer/"
 
 
 class Record(msgspec.Struct, kw_only=True):
@@ -28,6 +31,7 @@ class Record(msgspec.Struct, kw_only=True):
     bigram: bool
     vocabulary: Vocabulary
     text_digest: str
+    generation_config: dict[str, Any] = {}  # of the model that is being tuned
     losses: list[float] = []  # one a step
     validation_losses: dict[int, float] = {}  # by step
     scaler: dict[str, int | float] = {}  # of the loss, in fp16
@@ -54,16 +58,18 @@ class State:
     def read(cls, path: Path) -> "State":
         try:
             with safe_open(path, "pt") as file:
-                if int((file.metadata() or {})["training_format"]) > FORMAT:
+                saved_format = int((file.metadata() or {})["training_format"])
+                if saved_format > FORMAT:
                     raise UserError(f"{path} comes from a later release of gpt2-server: upgrade to resume it.")
                 tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-            record = msgspec.json.decode(tensors["record"].numpy().tobytes(), type=Record)
+            text = tensors["record"].numpy().tobytes()
+            record = msgspec.json.decode(format_1.convert_record(text) if saved_format == 1 else text, type=Record)
         except (SafetensorError, OSError, KeyError, ValueError, msgspec.DecodeError) as error:
             raise UserError(
                 f"{path} is not a whole training state ({error}): restore it, or go on from its folder with --model."
             ) from error
-        weights, optimizer = (
-            {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-            for prefix in (_WEIGHTS, _OPTIMIZER)
-        )
-        return cls(record, weights, optimizer)
+        return cls(record, _under(_WEIGHTS, tensors), _under(_OPTIMIZER, tensors))
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

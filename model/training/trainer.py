@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from model.checkpoints.assemble import skeleton
-from model.data.dataset import Pair
+from model.data.dataset import InputsAndTargets
 from model.errors import UserError
 from model.networks.bigram import Bigram
 from model.networks.gpt2 import GPT
@@ -29,7 +29,9 @@ class Trainer:
     """A new run and a resumed one both begin from a `State`, so they cannot differ."""
 
     def __init__(self, state: State, corpus: Corpus, device: str) -> None:
-        self.record, self.recipe, self.corpus = state.record, state.record.recipe, corpus
+        self.record = state.record
+        self.recipe = state.record.recipe
+        self.corpus = corpus
         dtype = compute_dtype(self.recipe.precision, device)
         self.network = _network_of(state, device).compute_with(dtype)
         self.parameters = dict(self.network.named_parameters())
@@ -85,18 +87,18 @@ class Trainer:
         }
         return State(self.record, {name: p.detach() for name, p in self.parameters.items()}, optimizer)
 
-    def _next_batch(self) -> Pair:
+    def _next_batch(self) -> InputsAndTargets:
         """The batch and its dropout depend on the seed and the step alone, so no generator has to be saved."""
         random = np.random.default_rng([self.recipe.seed, self.record.step])
         torch.manual_seed(int(random.integers(2**63)))
         return self.corpus.training_batch(random)
 
-    def _loss(self, batch: Pair) -> Tensor:
+    def _loss(self, batch: InputsAndTargets) -> Tensor:
         inputs, targets = (tensor.to(self.network.device) for tensor in batch)
         return nn.functional.cross_entropy(self.network(inputs).flatten(0, 1), targets.flatten())
 
     @torch.no_grad()
-    def _measure(self, batch: Pair) -> float:
+    def _measure(self, batch: InputsAndTargets) -> float:
         self.network.eval()
         loss = self._loss(batch).item()
         self.network.train()

@@ -134,6 +134,8 @@ def assert_refused(path, *words, heads=None):
 def test_a_head_outside_the_models_prefix_is_not_overlooked(tmp_path):
     state = {f"backbone.{name}": tensor for name, tensor in saved("nanogpt")["model"].items() if "head" not in name}
     torch.save(state | {"head.weight": torch.ones(128, 32)}, tmp_path / "a.pt")
+    assert model.load(tmp_path / "a.pt", heads=4).lm_head.weight.eq(1).all()
+    torch.save(state | {"head.weight": torch.ones(2, 32)}, tmp_path / "a.pt")
     assert_refused(tmp_path / "a.pt", "'head.weight'", heads=4)
 
 
@@ -176,6 +178,6 @@ def test_a_failed_save_leaves_the_last_one(tmp_path, monkeypatch):
     save_folder(network, None, tmp_path)
     monkeypatch.setattr(export, "save_file", fill_the_disk)
     with pytest.raises(UserError, match="No space left"):
-        save_folder(network, None, tmp_path)
+        save_folder(model.load(path_of("hf-untied-relu")), None, tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
     assert_reproduces("nanogpt", model.load(tmp_path))

@@ -1,104 +1,144 @@
-"""Hub names: what a cached start costs, and downloads and refusals from stand-ins for the hub."""
+"""Hub names: what a cached start costs, and downloads and refusals, through the real client and a stand-in hub."""
 
 import shutil
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import huggingface_hub
 import pytest
-from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub import constants, hf_hub_download
 
 import model
-from app.commands.launch import COMMAND
 from model.checkpoints import open_checkpoint
 from model.errors import UserError
 from model.tokenizers import huggingface
 from model.tokenizers.tokenizer import Vocabulary
-from tests.checkpoints.samples import assert_reproduces, copy_of
+from tests.checkpoints.fake_hub import NAME, FakeHub, commit_of
+from tests.checkpoints.samples import assert_reproduces, copy_of, path_of
 
 
-def test_a_cached_start_imports_nothing_slow_and_the_tokenizer_no_torch():
+def test_a_cached_start_needs_no_network_and_imports_nothing_slow():
     open_checkpoint("gpt2")
     program = """if True:
-        import sys
-        import model, model.networks.config, model.errors
+        import socket, sys
+        socket.socket.connect = socket.getaddrinfo = lambda *_: exit(9)
+        import model
         model.load_tokenizer("gpt2")
         assert "torch" not in sys.modules
         import model.checkpoints
-        model.checkpoints.open_checkpoint("gpt2")
-        assert not {"transformers", "torch._dynamo", "sympy", "huggingface_hub.hf_api"} & sys.modules.keys()
+        assert model.checkpoints.open_checkpoint("gpt2").vocabulary.is_gpt2
+        assert not {"transformers", "torch._dynamo", "sympy"} & sys.modules.keys()
     """
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.fixture
-def repository(tmp_path, monkeypatch):
-    """The files of `someone/tiny`, and the list of those downloaded into an empty cache."""
-    source, downloads = copy_of("hf-untied-relu", tmp_path), []
-    huggingface.write(Vocabulary.of_text("abc"), source)
-    (source / "pytorch_model.bin").touch()
-    cached = tmp_path / "cache" / "models--someone--tiny"
-
-    def download(repository, name):
-        for folder in ("refs", "snapshots/0123"):
-            (cached / folder).mkdir(parents=True, exist_ok=True)
-        (cached / "refs/main").write_text("0123")
-        if not (cached / "snapshots/0123" / name).exists():
-            downloads.append(name)
-            shutil.copy(source / name, cached / "snapshots/0123")
-
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cached.parent))
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repository: [p.name for p in source.iterdir()])
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    return source, downloads
+def files(tmp_path):
+    """The repository's main branch."""
+    folder = copy_of("hf-untied-relu", tmp_path)
+    huggingface.write(Vocabulary.of_text("abc", "<end>"), folder)
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    (folder / "generation_config.json").write_text('{"eos_token_id": 1}')
+    (folder / "pytorch_model.bin").touch()
+    return folder
 
 
-def test_only_the_needed_files_are_fetched_and_only_once(repository):
-    source, downloads = repository
-    open_checkpoint("someone/tiny")
-    assert sorted(downloads) == ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
-    shutil.rmtree(source)
-    again = open_checkpoint("someone/tiny")
-    assert (again.name, again.hub_id, again.vocab_size) == ("someone/tiny", "someone/tiny", 3)
-    assert_reproduces("hf-untied-relu", again.network)
+@pytest.fixture
+def hub(files, tmp_path, monkeypatch):
+    """The client is pointed at the stand-in, and has an empty cache."""
+    with FakeHub({"main": files}) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield server
+        server.shutdown()
 
 
-def test_another_architecture_is_refused_before_its_weights_are_fetched(repository):
-    source, downloads = repository
-    (source / "config.json").write_text('{"architectures": ["LlamaForCausalLM"], "model_type": "llama"}')
+def assert_whole(checkpoint):
+    assert (checkpoint.name, checkpoint.hub_id, checkpoint.end_ids) == (NAME, NAME, (3, 1))
+    assert checkpoint.vocabulary.chat_template == "{{ messages }}"
+    assert_reproduces("hf-untied-relu", checkpoint.network)
+
+
+def test_only_the_needed_files_are_fetched_and_only_once(hub, files):
+    open_checkpoint(NAME)
+    assert sorted(hub.downloads) == sorted(
+        {path.name for path in files.iterdir()} - {"pytorch_model.bin", "expected.safetensors"}
+    )
+    hub.requests = 0
+    assert_whole(open_checkpoint(NAME))
+    assert hub.requests == 0
+
+
+def fill_the_cache_in_part():
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        hf_hub_download(NAME, name)
+
+
+def test_a_cache_that_another_tool_filled_in_part_is_completed(hub):
+    fill_the_cache_in_part()
+    assert_whole(open_checkpoint(NAME))
+
+
+def test_such_a_cache_is_used_with_a_warning_if_the_hub_is_out_of_reach(hub, monkeypatch, log):
+    fill_the_cache_in_part()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_reproduces("hf-untied-relu", open_checkpoint(NAME).network)
+    assert "cannot be reached to check" in log.text
+
+
+def test_a_file_that_is_known_to_be_missing_is_an_error_without_the_hub(hub, monkeypatch):
+    model.load(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match=r"tokenizer.json is not in the cache and could not be downloaded"):
+        open_checkpoint(NAME)
+
+
+def test_a_repository_of_bare_checkpoints(hub, tmp_path):
+    (bare := tmp_path / "bare").mkdir()
+    hub.revisions["main"] = bare
+    shutil.copy(path_of("nanogpt"), bare)
+    (bare / "old").mkdir()
+    shutil.copy(path_of("bigram"), bare / "old")
+    assert_reproduces("nanogpt", open_checkpoint(NAME).network)
+    assert_reproduces("bigram", model.load(f"{NAME}/old/model.pt"))
+    with pytest.raises(UserError, match="has no 'new'"):
+        model.load(f"{NAME}/new")
+
+
+def test_revisions(hub):
+    hub.revisions["step-5"] = path_of("hf-layer-scaled")
+    for revision in ("step-5", commit_of("step-5")):
+        assert_reproduces("hf-layer-scaled", open_checkpoint(NAME, revision=revision).network)
+    assert_reproduces("hf-untied-relu", model.load(NAME))
+    with pytest.raises(UserError, match="no such branch, tag or commit"):
+        model.load(NAME, revision="step-6")
+    with pytest.raises(UserError, match="only hub models have revisions"):
+        model.load(path_of("nanogpt"), revision="main")
+
+
+def test_another_architecture_is_refused_before_its_weights_are_fetched(hub, files):
+    (files / "config.json").write_text('{"architectures": ["LlamaForCausalLM"], "model_type": "llama"}')
     with pytest.raises(UserError, match="llama"):
-        model.load("someone/tiny")
-    assert downloads == ["config.json"]
+        model.load(NAME)
+    assert hub.downloads == ["config.json"]
 
 
 @pytest.mark.parametrize(
-    ("status", "code", "advice"),
-    [(401, "RepoNotFound", "check the name, or set HF_TOKEN"), (403, "GatedRepo", "accept its terms")],
+    ("refusal", "advice"),
+    [((401, "RepoNotFound"), "check the name, or set HF_TOKEN"), ((403, "GatedRepo"), "accept its terms")],
 )
-def test_the_hubs_refusals_are_explained(status, code, advice, tmp_path):
-    """Through the real client, whose endpoint is fixed at import."""
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(status)
-            self.send_header("X-Error-Code", code)
-            self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-        run = subprocess.run([*COMMAND, "generate", "Hi", "--model=someone/tiny"], env=env, capture_output=True)
-        hub.shutdown()
-    [line] = run.stderr.decode().splitlines()
-    assert advice in line
+def test_the_hubs_refusals_are_explained(refusal, advice, hub):
+    hub.refusal = refusal
+    with pytest.raises(UserError, match=advice):
+        model.load(NAME)
 
 
-def test_no_network(repository, monkeypatch):
-    def fail(repository):
-        raise OfflineModeIsEnabled("Cannot reach the hub. Details\nfollow")
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", fail)
-    with pytest.raises(UserError, match=r"could not be downloaded \(Cannot reach the hub\)"):
-        model.load("someone/tiny")
+def test_no_network(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match=r"not in the cache and could not be downloaded \(Cannot reach"):
+        model.load(NAME)

@@ -138,7 +138,7 @@ def test_a_pickle_is_never_executed(state, file, tmp_path):
 @pytest.mark.parametrize(
     ("heads", "name", "message"),
     [
-        (None, "split-qkv-bare", r"--heads \(4 is usual for its width of 32"),
+        (None, "split-qkv-bare", r"`heads` \(4 is usual for its width of 32"),
         (5, "split-qkv-bare", "cannot be split into 5 heads"),
         (2, "nanogpt", "records 4 attention heads"),
     ],

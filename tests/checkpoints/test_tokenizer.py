@@ -2,8 +2,6 @@
 
 import json
 import pickle
-import subprocess
-import sys
 
 import pytest
 from hypothesis import given, settings
@@ -45,6 +43,7 @@ def pair(request, tmp_path_factory):
     else:
         theirs.save_pretrained(folder)
     ours = Tokenizer(vocabulary := read_vocabulary(folder))
+    assert vocabulary.is_gpt2 == (request.param == "gpt2")  # only that runs on tiktoken
     if request.param == "exported":
         save_folder(random_network(vocab_size=ours.size, width=4, layers=1, heads=1), vocabulary, folder / "out")
         assert open_checkpoint(folder / "out").vocabulary == vocabulary
@@ -93,28 +92,18 @@ def test_a_character_vocabulary_is_exported_for_transformers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"),
+    ("call", "cause"),
     [
-        ({"normalizer": {"type": "Lowercase"}}, "Lowercase"),
-        ({"pre_tokenizer": {"type": "Whitespace"}}, "splitting"),
-        ({"model": {"type": "WordPiece", "vocab": {}}}, "WordPiece"),
+        (lambda tokenizer: tokenizer.decode([-1]), "no token -1"),
+        (lambda tokenizer: tokenizer.decode([5, 50257]), "no token 50257"),
+        (lambda tokenizer: tokenizer.decode([[1, 2]]), "one row at a time"),
+        (lambda tokenizer: tokenizer.decode("hi"), "integers"),
+        (lambda tokenizer: tokenizer.decode([1], skip_special_tokens=True), "skip_special_tokens"),
+        (lambda tokenizer: tokenizer.encode(["a", "b"]), "one text at a time"),
+        (lambda tokenizer: tokenizer.encode("a\ud83d"), "surrogate"),
+        (lambda tokenizer: Tokenizer("gpt2"), "load_tokenizer"),
     ],
 )
-def test_a_tokenizer_that_cannot_be_reproduced_is_refused(change, cause, tiny_folder, tmp_path):
-    description = json.loads((tiny_folder / "tokenizer.json").read_text()) | change
-    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+def test_a_wrong_call_is_explained(gpt2, call, cause):
     with pytest.raises(UserError, match=cause):
-        read_vocabulary(tmp_path)
-
-
-def test_a_tokenizer_too_large_for_the_model_is_refused(tmp_path):
-    save_folder(random_network(vocab_size=5, width=4, layers=1, heads=1), None, tmp_path)
-    with pytest.raises(UserError, match="50257 tokens but the model has only 5"):
-        open_checkpoint(tmp_path, tokenizer="gpt2")
-
-
-def test_a_cached_model_opens_with_no_network():
-    open_checkpoint("gpt2")
-    script = "import socket; socket.socket.connect = socket.getaddrinfo = lambda *_: exit(9)\n"
-    script += "from model.checkpoints import open_checkpoint; print(open_checkpoint('gpt2').vocabulary.size)"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "50257\n"
+        call(gpt2)

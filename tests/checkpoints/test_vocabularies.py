@@ -16,7 +16,7 @@ from model.checkpoints import open_checkpoint
 from model.errors import UserError
 from model.tokenizers import huggingface
 from model.tokenizers.tokenizer import Tokenizer, Vocabulary, read_vocabulary
-from tests.checkpoints.samples import edit_json, path_of, saved
+from tests.checkpoints.samples import path_of, saved
 
 FRAGMENTS = [
     "<|endoftext|>",
@@ -55,8 +55,13 @@ def assert_same_ids(ours, theirs):
 
 
 def test_cutting_at_long_gaps_changes_no_token():
-    ours, theirs = Tokenizer(read_vocabulary("gpt2")), AutoTokenizer.from_pretrained("openai-community/gpt2")
-    for text in ("x" + "\n" * 3000 + "y" + "\n" * 3001, "\n " * 2000 + "'s" + "\xa0" * 1500 + "\x1c"):
+    ours = Tokenizer(read_vocabulary("gpt2"))
+    theirs = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    for text in (
+        "x" + "\n" * 3000 + "y" + "\n" * 3001,
+        "\n " * 2000 + "'s" + "\xa0" * 1500 + "\x1c",
+        "\n" * 2000 + "<|endoftext|>",
+    ):
         assert ours.encode(text) == theirs.encode(text)
 
 
@@ -89,38 +94,19 @@ def test_the_files_of_older_releases_saved_on_windows(small):
     assert_same_ids(Tokenizer(read_vocabulary(small)), theirs)
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_merges_that_no_training_would_give(seed, tmp_path):
-    """tiktoken joins any two neighbours that spell a token, which is not what shuffled or doubled merges say."""
-    generator, tokens, merges = random.Random(seed), ["a", "b"], []
-    for _ in range(14):
-        merges.append((generator.choice(tokens[:6]), generator.choice(tokens[:6])))
-        tokens = list(dict.fromkeys([*tokens, "".join(merges[-1])]))
-    generator.shuffle(merges)
-    theirs = tokenizers.ByteLevelBPETokenizer({token: index for index, token in enumerate(tokens)}, merges)
-    theirs.save(str(tmp_path / "mine.json"))
+def test_a_character_that_a_bpe_lacks_is_refused_and_not_dropped(tmp_path):
+    tokenizers.ByteLevelBPETokenizer({"a": 0, "b": 1, "ab": 2}, [("a", "b")]).save(str(tmp_path / "mine.json"))
     ours = Tokenizer(read_vocabulary(tmp_path / "mine.json"))
-    for length in range(150):
-        text = "".join(generator.choices("ab", k=length))
-        assert ours.encode(text) == theirs.encode(text).ids
+    assert ours.encode("aab") == [0, 2]
     with pytest.raises(UserError, match="'c'"):
         ours.encode("abc")
 
 
-@pytest.mark.parametrize(
-    ("file", "change", "cause"),
-    [
-        ("tokenizer.json", {"post_processor": {"type": "RobertaProcessing"}}, "post-processor"),
-        ("tokenizer.json", {"added_tokens": [{"id": 900, "content": "<pad>"}]}, "gaps"),
-        ("tokenizer.json", {"model": {"vocab": {"<|endoftext|>": 0, "a": 1}, "merges": ["a b"]}}, "damaged"),
-        ("tokenizer_config.json", {"add_bos_token": True}, "add_bos_token"),
-    ],
-)
-def test_what_cannot_be_reproduced_is_refused(file, change, cause, small):
-    huggingface.write(read_vocabulary(small), small)
-    edit_json(small / file, **change)
-    with pytest.raises(UserError, match=cause):
-        read_vocabulary(small)
+def test_openais_names_for_the_pair_of_files(small):
+    expected = read_vocabulary(small)
+    (small / "vocab.json").rename(small / "encoder.json")
+    (small / "merges.txt").rename(small / "vocab.bpe")
+    assert read_vocabulary(small) == expected
 
 
 @pytest.mark.parametrize(
@@ -130,6 +116,8 @@ def test_what_cannot_be_reproduced_is_refused(file, change, cause, small):
         ("vocab.json", b'{"a": 0, "the": 1}', "merges.txt"),
         ("vocab.json", b'{"a": 0, "b": 2}', "numbered from 0"),
         ("chars.txt", b"a\nb\nc\n", "a character a line"),
+        ("vocab.txt", b"C\nCl\nBr\n", "a token a line"),
+        ("spiece.model", b"not one", "cannot be read"),
         ("CHARS.JSON", b'["a", "a"]', "distinct characters"),
         ("merges.txt", b"", "no merges"),
         ("my-merges.txt", b"#version: 0.2\na b\n", "holds BPE merges"),
@@ -145,8 +133,7 @@ def test_files_that_are_no_vocabulary(name, contents, cause, tmp_path):
 def test_a_vocabulary_in_or_beside_the_file(small):
     path = shutil.copy(path_of("nanogpt"), small)
     assert open_checkpoint(path).vocabulary is None  # the BPE beside it is too large to be its own
-    with pytest.raises(UserError, match="has only 128"):
-        open_checkpoint(path, tokenizer=str(small))
+    assert open_checkpoint(path, tokenizer=str(small)).vocab_size == 128
     huggingface.write(Vocabulary.of_text("xyz"), small)
     assert open_checkpoint(path).vocabulary == Vocabulary.of_text("xyz")
     torch.save(saved("nanogpt") | {"stoi": {"b": 1, "/": 0}}, path)

@@ -23,7 +23,8 @@ def counter():
     [{"temperature": 0}, {}, {"temperature": 2, "top_k": 4}, {"top_p": 0.5}, {"min_p": 0.3}, {"typical_p": 0.5}],
 )
 def test_the_cache_gives_what_rereading_the_newest_window_gives(length, options):
-    network, generator = random_network(**SMALL, scale_by_layer=True), torch.Generator().manual_seed(7)
+    network = random_network(**SMALL, scale_by_layer=True)
+    generator = torch.Generator().manual_seed(7)
     expected = PROMPTS[:, :length]
     for _ in range(16):
         token = sample(network(expected[:, -12:])[:, -1], **options, generator=generator)
@@ -38,7 +39,9 @@ def test_gpt2_continues_as_in_transformers(reference):
 
 
 def test_each_token_is_read_once_and_the_head_sees_one_position():
-    network, read, scored = random_network(**SMALL), [], []
+    network = random_network(**SMALL)
+    read = []
+    scored = []
     network.wte.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].shape[1]))
     network.lm_head.register_forward_pre_hook(lambda _, inputs: scored.append(inputs[0].shape[1]))
     network.generate(PROMPTS[:, :10], 5)
@@ -47,7 +50,8 @@ def test_each_token_is_read_once_and_the_head_sees_one_position():
 
 def test_the_mode_and_the_global_generator_are_left_alone():
     network = random_network(**SMALL, dropout=0.5)
-    expected, random_state = network.generate(PROMPTS, 8, seed=1), torch.get_rng_state()
+    expected = network.generate(PROMPTS, 8, seed=1)
+    random_state = torch.get_rng_state()
     assert network.train().generate(PROMPTS, 8, seed=1).equal(expected)
     assert network.training
     assert torch.get_rng_state().equal(random_state)
@@ -62,6 +66,13 @@ def test_padding_rows_can_be_left_out():
     assert counter().generate(torch.tensor([[0]]), 40, vocab_size=4, seed=0).max() == 3
 
 
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.5, "min_p": 0.1, "typical_p": 0.5}])
+def test_temperatures_beyond_the_range_of_floats(options):
+    network = random_network(**SMALL)
+    assert network.generate(PROMPTS, 4, temperature=1e-50, **options).equal(network.generate(PROMPTS, 4, temperature=0))
+    assert network.generate(PROMPTS, 4, temperature=1e300, **options).shape == (3, 19)
+
+
 def test_no_new_tokens():
     assert counter().generate(PROMPTS, 0).equal(PROMPTS)
 
@@ -74,6 +85,16 @@ def test_no_new_tokens():
         (PROMPTS + 6, {}, "outside 0 to 49"),
         (PROMPTS, {"temperature": -1}, "temperature"),
         (PROMPTS, {"top_p": 2}, "top_p"),
+        ("hi", {}, "must be a tensor, not a str"),
+        ([[1, 2]], {}, "must be a tensor, not a list"),
+        (PROMPTS, {"max_new_tokens": 2.5}, "max_new_tokens"),
+        (PROMPTS, {"temperature": "hot"}, "temperature"),
+        (PROMPTS, {"temperature": float("nan")}, "temperature"),
+        (PROMPTS, {"top_k": None}, "top_k"),
+        (PROMPTS, {"seed": 2**64}, "seed"),
+        (PROMPTS, {"vocab_size": 0}, "vocab_size"),
+        (PROMPTS, {"eos_id": [1, 2]}, "eos_id"),
+        (PROMPTS, {"do_sample": True}, "do_sample.*it takes ids, max_new_tokens"),
     ],
 )
 def test_refusals(ids, options, cause):

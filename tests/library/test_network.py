@@ -65,6 +65,42 @@ def test_any_length_up_to_the_context():
         network(IDS.view(1, 32))
 
 
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: model.build(n_layer=2), "no `n_layer`: use `layers`"),
+        (lambda: Config(depth=2), "no `depth`: its fields are vocab_size"),
+        (lambda: Config(100), "by name"),
+        (lambda: Config(width="64"), "`width` must be a whole number"),
+        (lambda: Config(layers=2.5), "`layers` must be a whole number"),
+        (lambda: Config(bias="no"), "`bias` must be True or False"),
+        (lambda: Config(eps=-1), "`eps`"),
+        (lambda: model.build({"layers": 2}), "model.Config or a size"),
+        (lambda: model.GPT("gpt2"), "must be a model.Config"),
+        (lambda: model.load(None), "name or path"),
+        (lambda: model.load("gpt2", device="cuda"), "'device'"),
+        (lambda: model.load("gpt2", heads="12"), "`heads`"),
+        (lambda: model.save("folder", random_network(**SMALL)), "`network`"),
+        (lambda: model.save(random_network(**SMALL)), "'folder'"),
+        (lambda: model.data_loader("text", "gpt2"), "load_tokenizer"),
+        (lambda: model.WindowDataset(["a", "b"], 1), "integer ids"),
+    ],
+)
+def test_a_wrong_call_is_explained(call, cause):
+    with pytest.raises(UserError, match=cause):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("ids", "cause"),
+    [(IDS + 19, "outside 0 to 49"), (IDS - 1, "outside 0 to 49"), (IDS.float(), "integers"), ("hi", "a tensor")],
+)
+def test_wrong_ids_are_explained(ids, cause):
+    for network in (random_network(**SMALL), model.Bigram(model.Bigram.config_for(50))):
+        with pytest.raises(UserError, match=cause):
+            network(ids)
+
+
 def test_dropout_is_for_training_mode_only():
     network = random_network(**SMALL, dropout=0.5)
     assert network(IDS).equal(random_network(**SMALL)(IDS))
@@ -74,7 +110,8 @@ def test_dropout_is_for_training_mode_only():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_compute_dtype_leaves_weights_and_logits_in_fp32(dtype):
     network = random_network(**SMALL)
-    exact, logits = network(IDS), network.compute_with(dtype)(IDS)
+    exact = network(IDS)
+    logits = network.compute_with(dtype)(IDS)
     assert logits.dtype == network.wte.weight.dtype == torch.float32
     assert 0 < (logits - exact).abs().max() < 0.2
     assert network.generate(IDS[:, :4], 20).shape == (2, 24)

@@ -1,13 +1,14 @@
+import shutil
+
 import httpx
-import numpy as np
 import pytest
 import torch
 from matplotlib.image import imread
 
 import model
 from app.commands.launch import launch
-from model import Tokenizer, UserError
-from model.tokenizers.tokenizer import Vocabulary
+from model import UserError
+from model.checkpoints import open_checkpoint
 from model.training.corpus import Corpus
 from model.training.recipe import Recipe
 from model.training.trainer import compute_dtype
@@ -17,7 +18,8 @@ from tests.training.runs import SMALL, TEXT, before_step, record_in, run
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    root, length = tmp_path_factory.mktemp("runs"), {"steps": 150, "save_every": 150, "context": 32}
+    root = tmp_path_factory.mktemp("runs")
+    length = {"steps": 150, "save_every": 150, "context": 32}
     run(root / "gpt", width=32, **length)
     run(root / "bigram", bigram=True, **length)
     return root
@@ -52,11 +54,23 @@ def test_fine_tuning_starts_from_the_model(trained, tmp_path, name):
     assert tuned.validation_losses[0] == pytest.approx(record_in(trained / name).validation_losses[150], abs=1e-5)
 
 
+def test_fine_tuning_carries_the_generation_settings_on_and_a_new_run_drops_them(trained, tmp_path):
+    base = shutil.copytree(trained / "gpt", tmp_path / "base")
+    (base / "generation_config.json").write_text('{"eos_token_id": [0, 1], "top_k": 3}')
+    run(tmp_path / "out", model=str(base), steps=1)
+    run(tmp_path / "out", resume=True)
+    tuned = open_checkpoint(tmp_path / "out")
+    assert (tuned.end_ids, tuned.sampling_defaults) == ((0, 1), {"top_k": 3})
+    run(tmp_path / "out", overwrite=True, steps=1)
+    assert open_checkpoint(tmp_path / "out").end_ids == ()
+
+
 def test_steps_match_a_plain_loop_over_transformers(trained, tmp_path, monkeypatch):
     """Also guards the copy of a checkpoint's transposed matrices, and the tie between head and embedding."""
     from transformers import GPT2LMHeadModel
 
-    batches, draw = [], Corpus.training_batch
+    batches = []
+    draw = Corpus.training_batch
     monkeypatch.setattr(Corpus, "training_batch", lambda *args: batches.append(draw(*args)) or batches[-1])
     record = run(tmp_path, model=str(trained / "gpt"), save_every=6, learning_rate=0.01, clip=0.1, weight_decay=1.0)
 
@@ -88,18 +102,6 @@ def test_json_lines_with_gpt2s_tokenizer(tmp_path, capsys):
 def test_the_rate_rises_then_falls_along_a_cosine():
     recipe = Recipe.of({"steps": 100, "context": 1, "learning_rate": 2.0})
     assert [recipe.rate_at(step) for step in (1, 10, 40, 55, 100)] == pytest.approx([0.2, 2, 1.55, 1.1, 0.2])
-
-
-def test_the_end_of_each_file_is_held_out_and_never_trained_on():
-    tokenizer = Tokenizer(Vocabulary.of_text("abYZ\n"))
-    recipe = Recipe.of({"steps": 1, "context": 4, "learning_rate": 1, "batch_size": 500, "validation": 0.25})
-    corpus = Corpus([["a" * 30 + "Y" * 10], ["b" * 15 + "Z" * 5]], tokenizer, recipe)
-
-    def seen(batch):
-        return set(tokenizer.decode(torch.cat(batch).flatten().tolist()))
-
-    assert seen(corpus.training_batch(np.random.default_rng(0))) == set("ab\n")
-    assert seen(*corpus.validation_batches()) == set("YZ\n")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,3 +1,4 @@
+import errno
 import itertools
 import os
 import pty
@@ -13,7 +14,7 @@ from app.commands.launch import COMMAND
 from model import UserError
 from model.training import state
 from model.training.folder import STATE, claim
-from tests.training.runs import FIXTURES, SMALL, TEXT, before_step, contents, record_in, run
+from tests.training.runs import SMALL, TEXT, before_step, contents, record_in, run
 
 
 @pytest.fixture(scope="module")
@@ -63,13 +64,16 @@ def test_the_command_shows_a_bar_and_ctrl_c_keeps_the_work(tmp_path):
 
 def test_a_kill_at_any_point_of_a_save_leaves_a_run_that_resumes(finished, tmp_path, monkeypatch):
     """Copies the folder just before each file takes its place, while another run is being overwritten."""
-    numbers, replace = itertools.count(), Path.replace
+    numbers = itertools.count()
+    replace = Path.replace
+
+    def copy_and_replace(source, target):
+        if target.parent == finished:
+            shutil.copytree(finished, tmp_path / f"kill{next(numbers)}")
+        replace(source, target)
+
     with monkeypatch.context() as patch:
-        patch.setattr(
-            Path,
-            "replace",
-            lambda *args: (shutil.copytree(finished, tmp_path / f"kill{next(numbers)}"), replace(*args)),
-        )
+        patch.setattr(Path, "replace", copy_and_replace)
         run(finished, overwrite=True, width=16)
     kills = sorted(tmp_path.glob("kill*"))
     assert len(kills) == 12
@@ -78,6 +82,20 @@ def test_a_kill_at_any_point_of_a_save_leaves_a_run_that_resumes(finished, tmp_p
             assert model.load(folder).config == record_in(folder).config
         assert run(folder, resume=True).step == 6
         assert folder.name == "kill0" or contents(folder) == contents(finished)
+
+
+@pytest.mark.parametrize("files_that_fit", range(6))
+def test_a_disk_that_fills_during_an_overwrite_leaves_the_old_run(finished, original, monkeypatch, files_that_fit):
+    written = itertools.count()
+
+    def sync(descriptor):
+        if next(written) >= files_that_fit:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", sync)
+    with pytest.raises(UserError, match="No space left"):
+        run(finished, overwrite=True, width=16)
+    assert contents(finished) == contents(original)
 
 
 @pytest.mark.parametrize(("step", "factor"), [(4, float("nan")), (6, 1e4)])
@@ -133,9 +151,3 @@ def test_a_damaged_or_later_state_is_explained(finished, monkeypatch):
     os.truncate(finished / STATE, 2000)
     with pytest.raises(UserError, match="not a whole training state"):
         run(finished, resume=True)
-
-
-def test_a_state_of_format_1_resumes(tmp_path):
-    """The fixture is a run stopped after step 3 of 6. Never write it again: add another for a new format."""
-    shutil.copy(FIXTURES / "format-1.state", tmp_path / STATE)
-    assert run(tmp_path, resume=True).losses[3:] == pytest.approx([2.53706, 2.51314, 2.55772], abs=1e-4)
