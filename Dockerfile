@@ -31,13 +31,15 @@ COPY app /src/app
 COPY model /src/model
 RUN pip wheel --no-deps --wheel-dir /opt/dist /src
 
-# PyTorch's default build brings the CUDA libraries and Triton, and the container runtime brings the driver.
+# PyTorch brings the CUDA libraries and Triton, and the container runtime brings the driver. PyTorch's default build
+# needs driver 580 and a card of sm_75. For older ones, give TORCH_INDEX=https://download.pytorch.org/whl/cu126.
 FROM base AS cuda
 # Triton compiles its launchers as it runs.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev \
     && rm -rf /var/lib/apt/lists/*
-RUN pip install --constraint /opt/constraints.txt torch
+ARG TORCH_INDEX=
+RUN pip install --constraint /opt/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 COPY --from=wheel /opt/dist /opt/dist
 RUN pip install --constraint /opt/constraints.txt /opt/dist/*.whl
 # Without a card this image fails, rather than serve slowly. Some clusters mount the driver under /usr/local/nvidia.

@@ -4,6 +4,8 @@ services:
     image: gpt2-server:cuda
     build:
       target: cuda
+      args:
+        TORCH_INDEX: ${TORCH_INDEX:-} # another build of PyTorch, for an older driver or card
     deploy:
       resources:
         reservations:
