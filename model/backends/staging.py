@@ -1,6 +1,7 @@
 """Moves a step's small arrays between the host and the device, without making the host wait."""
 
 import math
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -56,6 +57,11 @@ class Staging:
         self._buffer = pinned_bytes(FIRST_BYTES, device).numpy()
         self._outgrown: list[NDArray[np.uint8]] = []  # queued copies may still use these
         self._used = 0
+
+    def __del__(self) -> None:
+        """PyTorch does not know of the copies that are queued to this memory, and would hand it out again."""
+        with suppress(RuntimeError):  # a device that has failed makes no more copies
+            self._event.wait()
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         """A tensor on the device that holds the array's values, for work that is queued in this round."""
