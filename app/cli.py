@@ -5,16 +5,22 @@ import gc
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_origin
 
 import typer
 from typer import Argument, Option
 
 from app import logs
-from app.settings import BenchSettings, ExportSettings, GenerateSettings, ModelSettings, ServerSettings, TrainSettings
+from app.flags import from_flags, parameters_of, with_flags
+from app.settings import BenchSettings, ExportSettings, ModelSettings, ServerSettings, TrainSettings
+from model.engine.config import EngineConfig
 from model.errors import UserError
+from model.sampling_params import SamplingParams
+from model.validation import Validated
+
+ARGUMENTS = {"prompt", "file", "files"}  # parameters that are not flags
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 cli = typer.Typer(
     help="Serve, score and train GPT-2. Each flag can also be set in the environment: --max-batch is GPT2_MAX_BATCH.",
@@ -24,48 +30,73 @@ cli = typer.Typer(
 )
 
 
+def _parameters_of(kind: type) -> list[inspect.Parameter]:
+    if issubclass(kind, Validated):
+        return list(parameters_of(kind))
+    return list(inspect.signature(kind).parameters.values())
+
+
 def command(function: Callable[..., None]) -> None:
-    """Registers a command whose first parameter is a dataclass of settings. Each field becomes a flag."""
-    first, *own = inspect.signature(function).parameters.values()
-    kind = first.annotation
+    """Registers a command. A parameter that is a dataclass or a `Validated` becomes a flag for each field."""
+    parameters = []
+    groups = {}
+    for parameter in inspect.signature(function).parameters.values():
+        if isinstance(parameter.annotation, type) and get_origin(parameter.annotation) is None:
+            groups[parameter.name] = parameter.annotation
+            parameters += _parameters_of(parameter.annotation)
+        else:
+            parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+    flags = {parameter.name for parameter in parameters} - ARGUMENTS
 
     @functools.wraps(function)
     def run(**values: Any) -> None:
-        function(kind(**{field.name: values.pop(field.name) for field in fields(kind)}), **values)
+        try:
+            for name, kind in groups.items():
+                own = {parameter.name: values.pop(parameter.name) for parameter in _parameters_of(kind)}
+                values[name] = from_flags(kind, own) if issubclass(kind, Validated) else kind(**own)
+            function(**values)
+        except UserError as error:
+            sys.exit(f"Error: {with_flags(str(error), flags)}")
 
-    parameters = [*own, *inspect.signature(kind).parameters.values()]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     cli.command()(run)
 
 
 @command
-def serve(settings: ServerSettings) -> None:
+def serve(settings: ServerSettings, config: EngineConfig) -> None:
     """Serve a model over HTTP."""
-    from app.supervisor import serve
+    from app.server.supervisor import serve
 
-    serve(settings)
+    serve(settings, config)
 
 
 @command
-def generate(settings: GenerateSettings, prompt: Annotated[str, Argument(help="The text to continue.")]) -> None:
+def generate(
+    prompt: Annotated[str, Argument(help="The text to continue.")],
+    params: SamplingParams,
+    settings: ModelSettings,
+    config: EngineConfig,
+    json: Json = False,
+) -> None:
     """Continue a prompt in the terminal."""
     from app.commands.generate import generate
 
-    generate(settings, prompt)
+    generate(settings, config, prompt, params, json)
 
 
 @command
 def perplexity(
-    settings: ModelSettings,
     file: Annotated[Path, Argument(help="UTF-8 text, or JSON Lines with a `text` field.")],
+    settings: ModelSettings,
+    config: EngineConfig,
     stride: Annotated[int | None, Option(min=1, help="Tokens between windows.", show_default="the context")] = None,
-    json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    json: Json = False,
 ) -> None:
     """Measure how well a model predicts a text."""
     from app.commands.perplexity import report
 
-    report(settings, file, stride, json)
+    report(settings, config, file, stride, json)
 
 
 @command
@@ -85,11 +116,11 @@ def export(settings: ExportSettings) -> None:
 
 
 @command
-def check(settings: ModelSettings) -> None:
+def check(settings: ModelSettings, config: EngineConfig) -> None:
     """Compare this machine's kernels with transformers."""
     from app.commands.check import check
 
-    check(settings)
+    check(settings, config)
 
 
 @command
@@ -100,7 +131,7 @@ def bench(settings: BenchSettings) -> None:
     bench(settings)
 
 
-@cli.command()
+@command
 def tune(sizes: Annotated[list[str] | None, Argument(help="Such as gpt2-xl.", show_default="gpt2")] = None) -> None:
     """Find the fastest kernel tilings for this CUDA card, and save them for `serve`."""
     from model.backends.choose import resolve_device
@@ -116,11 +147,10 @@ def main() -> None:
     group: Any = typer.main.get_command(cli)
     for subcommand in group.commands.values():
         for parameter in subcommand.params:
-            parameter.envvar, parameter.show_envvar = f"GPT2_{parameter.name.upper()}", False
+            parameter.envvar = f"GPT2_{parameter.name.upper()}"
+            parameter.show_envvar = False
     logs.configure()
     try:
         group()
-    except UserError as error:
-        sys.exit(f"Error: {error}")
     finally:
         gc.freeze()  # spares the interpreter half a second of tidying up PyTorch

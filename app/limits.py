@@ -1,15 +1,7 @@
-"""The most that one request may ask for. docs/operations.md lists these."""
+"""The most that one HTTP request may hold. model/limits.py has the limits of a generation."""
 
 HEAD_BYTES = 2**20  # the request line and headers
+HEADERS = 256
+PIPELINED = 16  # requests that wait on one connection behind the one being answered
 BODY_BYTES = 8 * 2**20
-PROMPTS = 256
-CHOICES = 128  # n, or best_of
-SEQUENCES = 2048  # prompts x choices
-STOPS = 64  # strings, and as many ids
-STOP_LENGTH = 512
-BIASES = 4096
-ALTERNATIVES = 20
 MESSAGES = 4096
-SLIDING_TOKENS = 32_768  # max_tokens, with a sliding window
-TOKENS = 262_144  # the prompts, plus max_tokens for every choice
-ENTRIES = 1_048_576  # in a reply: scored tokens x (1 + alternatives), or tokens with their offsets

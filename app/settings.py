@@ -1,64 +1,44 @@
-"""Every setting, once: each field is a flag of the command line and a GPT2_ environment variable."""
+"""The commands' own settings. Each field is a flag of the command line and a GPT2_ environment variable.
 
-from dataclasses import dataclass, fields
+The engine's settings and the sampling options are the library's, and become flags in app/flags.py.
+"""
+
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from model.machine import Weights
+from model.engine.config import EngineConfig
 
 MODEL_HELP = "A hub name, a Hugging Face folder or a checkpoint file."
-Heads = Annotated[int | None, Option(min=1, help="Attention heads, for a checkpoint that does not record them.")]
+_ENGINE_HELP = {name: field.description for name, field in EngineConfig.model_fields.items()}
+Heads = Annotated[int | None, Option(min=1, help=_ENGINE_HELP["heads"])]
 TokenizerName = Annotated[str | None, Option(help="A hub name, folder or file, in place of the checkpoint's own.")]
-Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="auto takes a CUDA card if there is one.")]
-Threads = Annotated[int | None, Option(min=1, help="CPU threads.", show_default="the usable cores")]
+Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help=_ENGINE_HELP["device"])]
+Threads = Annotated[int | None, Option(min=1, help=_ENGINE_HELP["threads"])]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
-    """What every command that runs the engine needs."""
+    """Which model a command runs."""
 
     model: Annotated[str, Option(help=MODEL_HELP)] = "gpt2"
-    heads: Heads = None
     tokenizer: TokenizerName = None
-    device: Device = "auto"
-    weights: Annotated[Weights, Option(help="How the CPU kernels store matrices. int8 trades accuracy for speed.")] = (
-        "int12"
-    )
-    plain: Annotated[bool, Option("--plain", help="Use plain PyTorch in place of the kernels.")] = False
-    threads: Threads = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineSettings(ModelSettings):
-    max_batch: Annotated[
-        int | None, Option(min=1, max=2048, help="Sequences that run at once.", show_default="64; 256 on CUDA")
-    ] = None
-    step_tokens: Annotated[
-        int | None,
-        Option(min=1, max=8192, help="Tokens in a step; bounds the gap in a stream.", show_default="192; 2048 on CUDA"),
-    ] = None
-    cache_tokens: Annotated[
-        int | None, Option(min=1, help="Room in the cache.", show_default="a context a sequence, if memory allows")
-    ] = None
-    prefix_tokens: Annotated[
-        int | None,
-        Option(min=0, help="Tokens of finished requests kept for reuse; 0 is off.", show_default="2048; all on CUDA"),
-    ] = None
-    max_queue: Annotated[int, Option(min=1, help="Requests that may wait. Any more get a 429.")] = 1000
-
-    @classmethod
-    def of(cls, settings: ModelSettings, **sizes: Any) -> "EngineSettings":
-        return cls(**{field.name: getattr(settings, field.name) for field in fields(ModelSettings)}, **sizes)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ServerSettings(EngineSettings):
+class ServerSettings(ModelSettings):
     model: Annotated[str, Argument(help=MODEL_HELP)] = "gpt2"
     host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1"
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000
     workers: Annotated[int | None, Option(min=1, max=64, help="HTTP processes.", show_default="1; 4 on CUDA")] = None
+    max_queue: Annotated[int, Option(min=1, help="Requests that may wait. Any more get a 429.")] = 1000
+    request_memory: Annotated[int, Option(min=1, help="Megabytes for all open requests. Any more get a 429.")] = 450
+    allowed_host: Annotated[
+        list[str] | None,
+        Option(help="Answer to this name too, and to no others but loopback's; * for any. Repeatable."),
+    ] = None
     api_key: Annotated[list[str] | None, Option(help="Require this bearer token. May be repeated.")] = None
     cors_origin: Annotated[list[str] | None, Option(help="Let pages of this origin call; * for any. Repeatable.")] = (
         None
@@ -68,23 +48,6 @@ class ServerSettings(EngineSettings):
     engine_timeout: Annotated[float, Option(min=2, help="Seconds after which a silent engine counts as hung.")] = 30
     log_format: Annotated[Literal["plain", "json"], Option(help="One line a record, either way.")] = "plain"
     log_level: Annotated[Literal["info", "warning", "error"], Option(help="info logs each request.")] = "info"
-
-
-@dataclass(frozen=True, kw_only=True)
-class GenerateSettings(ModelSettings):
-    """The options have the meanings and the ranges that they have on POST /generate."""
-
-    max_tokens: Annotated[int, Option(help="The most tokens to generate.")] = 64
-    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 1.0
-    top_k: Annotated[int, Option(help="Draw from the k likeliest tokens; 0 is off.")] = 0
-    top_p: Annotated[float, Option(help="Draw from the likeliest tokens that hold this much probability.")] = 1.0
-    min_p: Annotated[float, Option(help="Drop tokens with less than this share of the likeliest's probability.")] = 0.0
-    repetition_penalty: Annotated[float, Option(help="Above 1, against any token seen so far.")] = 1.0
-    no_repeat_ngram_size: Annotated[int, Option(help="No run of this many tokens comes twice; 0 is off.")] = 0
-    seed: Annotated[int | None, Option(help="The same seed gives the same text.")] = None
-    stop: Annotated[list[str] | None, Option(help="End where this text appears. May be repeated.")] = None
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end-of-text token.")] = False
-    sliding_window: Annotated[bool, Option("--sliding-window", help="Go on past the context.")] = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from app import limits
+from app.limits import BODY_BYTES
 from benchmarks.common import TEXT, Table, post, random_ids, resident_megabytes, seconds, serving
+from model import limits
 from model.checkpoints import save_folder
 from model.networks.config import Config
 from model.networks.gpt2 import GPT
@@ -26,8 +27,8 @@ def truncated(text: str) -> dict[str, Any]:
 
 
 CASES: dict[str, tuple[int, Body]] = {
-    "Characters of English": (limits.BODY_BYTES * 9 // 10, lambda size: truncated((TEXT * 64)[:size])),
-    "Characters of one word": (limits.BODY_BYTES * 9 // 10, lambda size: truncated("a" * size)),
+    "Characters of English": (BODY_BYTES * 9 // 10, lambda size: truncated((TEXT * 64)[:size])),
+    "Characters of one word": (BODY_BYTES * 9 // 10, lambda size: truncated("a" * size)),
     "Prompts of 1,000 tokens": (limits.PROMPTS, lambda size: prompts(size, 1000, max_tokens=1)),
     "Sequences, streamed": (limits.SEQUENCES, lambda size: prompts(size // 128, 8, n=128, max_tokens=16, stream=True)),
     "Tokens in a sliding window": (

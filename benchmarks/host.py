@@ -13,20 +13,24 @@ import torch
 
 from app import cli
 from app.commands.load import WORKLOADS, Target, measure
-from app.engine import setup
 from benchmarks.common import TEXT, Table, processes, serving
+from model.backends.base import Backend
 from model.backends.step import Capacity, Ints, Step
+from model.engine import loader
 
 FLAGS = "--device=cpu", "--max-batch=256", "--step-tokens=2048", "--cache-tokens=131072", "--prefix-tokens=131072"
 
 
-class IdleBackend:
+class IdleBackend(Backend):
     """A step takes no CPU. It may take time, as it does while the host waits for a card."""
 
-    description, overlapped, spare_rows = "none", True, 0
+    description = "none"
+    device = torch.device("cpu")
+    overlapped = True
 
     def __init__(self, network: object, capacity: Capacity, *_: Any) -> None:
-        self.step_seconds, self.done_at = float(os.environ["STEP_SECONDS"]), 0.0
+        self.step_seconds = float(os.environ["STEP_SECONDS"])
+        self.done_at = 0.0
         self.logits = torch.empty(capacity.picks, 1)
         self.tokens = torch.randint(256, 20_000, (capacity.picks,), dtype=torch.int32)
 
@@ -44,9 +48,6 @@ class IdleBackend:
 
     def copy_page(self, source: int, target: int) -> None:
         """There is no cache."""
-
-    def rest(self, free_pages: list[int]) -> None:
-        """Nor anything to give back."""
 
 
 def cpu_seconds(process: psutil.Process) -> float:
@@ -70,5 +71,5 @@ def run() -> Table:
 
 
 if __name__ == "__main__":
-    setup.open_kernels = IdleBackend  # type: ignore[attr-defined,assignment]
+    loader.open_kernels = IdleBackend  # type: ignore[attr-defined,assignment]
     cli.main()

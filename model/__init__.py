@@ -10,14 +10,18 @@ from model.networks.config import Config
 
 if TYPE_CHECKING:
     from model.data.dataset import WindowDataset, data_loader
+    from model.llm import LLM
     from model.networks.bigram import Bigram
     from model.networks.gpt2 import GPT
+    from model.sampling_params import SamplingParams
     from model.tokenizers.tokenizer import Tokenizer
 
 __all__ = [
     "GPT",
+    "LLM",
     "Bigram",
     "Config",
+    "SamplingParams",
     "Tokenizer",
     "UserError",
     "WindowDataset",
@@ -28,6 +32,8 @@ __all__ = [
     "save",
 ]
 _HOMES = {
+    "LLM": "model.llm",
+    "SamplingParams": "model.sampling_params",
     "GPT": "model.networks.gpt2",
     "Bigram": "model.networks.bigram",
     "Tokenizer": "model.tokenizers.tokenizer",

@@ -1,8 +1,27 @@
-"""The one exception that is meant for the user's eyes."""
+"""The exceptions that are meant for the user's eyes."""
 
 
 class UserError(Exception):
-    """Something that the user can put right. The message is one sentence: the cause, and what to do."""
+    """Something that the user can put right. The message is one sentence: the cause, and what to do.
+
+    It names options as Python does, in backticks. The command line and the HTTP dialects put their own names there.
+    """
+
+
+class ParameterError(UserError):
+    """A mistake in one named option or field."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ContextLengthError(ParameterError):
+    """A prompt that does not fit the model's context."""
+
+
+class NotFiniteError(UserError):
+    """The model computed NaN or infinity for one request. No other request is affected."""
 
 
 def first_sentence(error: Exception) -> str:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import model
-from app.commands.perplexity import windows
+from model.engine.windows import scoring_spans
 from tests.checkpoints.samples import path_of
 from tests.client import COUNTING, post
 
@@ -34,7 +34,7 @@ def run(tmp_path):
 def test_generate_gives_the_servers_text(run, http):
     expected = post(http, "/generate", prompt=COUNTING, seed=4, max_tokens=12, top_p=0.9)["text"]
     assert run("generate", COUNTING, "--seed=4", "--max-tokens=12", "--top-p=0.9") == COUNTING + expected + "\n"
-    assert run("generate", "Hi", "--top-p=2", status=1).startswith("Error: `top_p` is not valid")
+    assert run("generate", "Hi", "--top-p=2", status=1).startswith("Error: --top-p is not valid")
 
 
 def test_check_holds_the_real_model_to_its_bound(run):
@@ -54,8 +54,8 @@ def test_perplexity_is_that_of_the_plain_network(run, tmp_path, tiny_folder):
 
 
 def test_adjoining_windows_leave_out_their_first_tokens():
-    assert list(windows(9, context=4, stride=4)) == [(0, 1, 4), (4, 5, 8)]
-    assert list(windows(7, context=4, stride=2)) == [(0, 1, 4), (2, 4, 6), (4, 6, 7)]
+    assert list(scoring_spans(9, context=4, stride=4)) == [(0, 1, 4), (4, 5, 8)]
+    assert list(scoring_spans(7, context=4, stride=2)) == [(0, 1, 4), (2, 4, 6), (4, 6, 7)]
 
 
 def test_export_writes_a_folder_and_overwrites_nothing(run, tmp_path):

@@ -1,1 +1,1 @@
-"""The HTTP side. Each dialect translates to one `Job`; none of this imports torch."""
+"""The HTTP application that each worker runs: middleware, the reading of bodies, and the routes."""

@@ -1,28 +1,97 @@
-"""A refusal or a failure, and how each dialect words it."""
+"""A refusal or a failure: its status, and how each dialect words it."""
 
-from typing import Any
+import json
+import re
+from typing import Any, NamedTuple
 
-from model.errors import UserError
+from fastapi import Request, Response
+from starlette.exceptions import HTTPException
 
-# status: (the error's type, its type for TGI's clients, its label in the metrics)
-KINDS = {
-    401: ("authentication_error", "validation", "unauthorized"),
-    403: ("permission_error", "validation", "unauthorized"),
-    429: ("overloaded_error", "overloaded", "overloaded"),
-    503: ("unavailable_error", "generation", "unavailable"),
-}
-INVALID = ("invalid_request_error", "validation", "invalid")
+from app.api import metrics
+from app.api.context import RequestContext, context_of
+from app.api.engine_client import ClientLeftError, UnavailableError
+from app.api.memory_budget import OutOfBudgetError
+from app.flags import with_flags
+from model.engine.client import QueueFullError
+from model.errors import ContextLengthError, NotFiniteError, UserError
+
+CLIENT_LEFT = 499  # for the log: nobody is there to receive it
 
 
-class ApiError(UserError):
-    """The message names the cause, and never repeats a prompt."""
+class HttpError(UserError):
+    """A refusal with a status of its own. Any other mistake of the client's is a 400."""
 
-    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+    def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
-        self.param, self.status = param, status
-        self.type, self.tgi_type, self.label = KINDS.get(status, INVALID)
+        self.status = status
 
-    def body(self, tgi: bool) -> dict[str, Any]:
-        if tgi:
-            return {"error": str(self), "error_type": self.tgi_type}
-        return {"error": {"message": str(self), "type": self.type, "param": self.param}}
+
+class ErrorKind(NamedTuple):
+    type: str
+    code: str | None
+    tgi_type: str
+    metric_label: str
+
+
+STATUSES = {
+    ClientLeftError: CLIENT_LEFT,
+    QueueFullError: 429,
+    OutOfBudgetError: 429,
+    NotFiniteError: 500,
+    UnavailableError: 503,
+}
+INVALID = ErrorKind("invalid_request_error", None, "validation", "invalid")
+KINDS = {
+    401: ErrorKind("authentication_error", "invalid_api_key", "validation", "unauthorized"),
+    403: ErrorKind("permission_error", None, "validation", "unauthorized"),
+    429: ErrorKind("overloaded_error", "rate_limit_exceeded", "overloaded", "overloaded"),
+    500: ErrorKind("server_error", "not_finite", "generation", "unavailable"),
+    503: ErrorKind("unavailable_error", None, "generation", "unavailable"),
+}
+HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1", "Connection": "close"},
+}
+
+
+def status_of(error: UserError) -> int:
+    return error.status if isinstance(error, HttpError) else STATUSES.get(type(error), 400)
+
+
+def error_json(context: RequestContext, error: UserError) -> str:
+    """The message names the cause, and never repeats a prompt. It may repeat a name that is not valid Unicode."""
+    context.error_status = status_of(error)
+    kind = KINDS.get(context.error_status, INVALID)
+    names = context.field_names
+    message = re.sub(r"`(\w+)`", lambda match: f"`{names.get(match[1], match[1])}`", str(error))
+    param = getattr(error, "param", None)
+    if param != "tokenizer":
+        message = with_flags(message, {"tokenizer"})
+    body: dict[str, Any]
+    if context.is_tgi:
+        body = {"error": message, "error_type": kind.tgi_type}
+    else:
+        code = "context_length_exceeded" if isinstance(error, ContextLengthError) else kind.code
+        body = {"error": {"message": message, "type": kind.type, "param": names.get(param or "", param), "code": code}}
+    return json.dumps(body)
+
+
+def error_response(context: RequestContext, error: UserError) -> Response:
+    status = status_of(error)
+    if status != CLIENT_LEFT:
+        context.worker.engine.stats.add(metrics.REFUSED, label=KINDS.get(status, INVALID).metric_label)
+    if context.is_tgi and status == 400:
+        status = 422
+    return Response(error_json(context, error), status, HEADERS.get(status), "application/json")
+
+
+async def handle_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):  # from the router
+        refusal = HttpError(error.status_code, f"{error.detail}. /docs lists the routes and their methods.")
+        response = error_response(context_of(request), refusal)
+        response.headers.update(error.headers or {})
+        return response
+    assert isinstance(error, UserError)
+    return error_response(context_of(request), error.with_traceback(None))  # whose frames hold the body

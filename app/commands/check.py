@@ -8,13 +8,14 @@ import torch
 import transformers
 from torch import Tensor
 
-from app.engine.setup import open_engine
-from app.settings import EngineSettings, ModelSettings
+from app.settings import ModelSettings
 from model import hub
 from model.backends.base import Backend
 from model.backends.choose import lone_step, mean_kl
 from model.backends.plain import PlainBackend
 from model.checkpoints import Checkpoint, open_checkpoint, save_folder
+from model.engine.config import EngineConfig
+from model.engine.loader import open_engine
 from model.errors import UserError
 from model.networks.gpt2 import GPT
 from model.tokenizers.tokenizer import Tokenizer
@@ -50,23 +51,24 @@ def logits_in_pieces(backend: Backend, tokens: list[int], size: int, context: in
 
 
 @torch.no_grad()
-def check(settings: ModelSettings) -> None:
-    checkpoint = open_checkpoint(settings.model, settings.heads, settings.tokenizer)
+def check(settings: ModelSettings, config: EngineConfig) -> None:
+    checkpoint = open_checkpoint(settings.model, config.heads, settings.tokenizer)
     if not isinstance(checkpoint.network, GPT):
         raise UserError(f"{checkpoint.name} is a bigram: it uses no kernels, so there is nothing to check.")
     tokens = sample_tokens(checkpoint)
     exact = reference_logits(settings, checkpoint, tokens)
-    engine, info = open_engine(EngineSettings.of(settings, max_batch=1, step_tokens=TOKENS))
+    engine = open_engine(checkpoint, config.model_copy(update={"max_batch": 1, "step_tokens": TOKENS}))
+    info = engine.model
     whole, pieces = (logits_in_pieces(engine.backend, tokens, size, info.context) for size in (TOKENS, 7))
 
-    limit = INT8_KL_LIMIT if settings.weights == "int8" and info.device == "cpu" else KL_LIMIT
+    limit = INT8_KL_LIMIT if config.weights == "int8" and info.device == "cpu" else KL_LIMIT
     divergence, invariant = mean_kl(exact, whole), torch.equal(whole, pieces)
     agreement = (whole.argmax(1) == exact.argmax(1)).float().mean()
     print(f"{info.name} on {info.device} ({info.backend}) against transformers {transformers.__version__} in fp32")
     print(f"  mean KL over {len(tokens)} tokens: {divergence:.1e} (limit {limit:.0e})")
     print(f"  same likeliest token: {agreement:.1%}")
     print(f"  same bits whole and in pieces: {'yes' if invariant else 'no'}")
-    if isinstance(engine.backend, PlainBackend) and not settings.plain:
+    if isinstance(engine.backend, PlainBackend) and not config.plain:
         raise UserError("The fast kernels could not be used: the warning above says why.")
     if not (divergence < limit and invariant):
         raise UserError("The check failed: serve with --weights int16 or --plain, and please report this output.")

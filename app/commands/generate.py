@@ -1,28 +1,30 @@
-"""Streams one continuation to the terminal, from an engine in this process."""
+"""Continues one prompt in the terminal."""
 
-from dataclasses import asdict
+import json
 
-from app.api.choice import choices_of
-from app.api.fields import GenerateBody
-from app.api.job import completion_ask, prepare
-from app.api.served import ServedModel
-from app.engine.setup import open_engine
-from app.settings import EngineSettings, GenerateSettings
+import msgspec
+
+from app.settings import ModelSettings
+from model import LLM, SamplingParams
+from model.engine.config import DEFAULT_SIZES, EngineConfig
+from model.errors import UserError
 
 
-def generate(settings: GenerateSettings, prompt: str) -> None:
-    options = {name: value for name, value in asdict(settings).items() if name in GenerateBody.model_fields}
-    body = GenerateBody.parse({"prompt": prompt, **options})
-    engine, info = open_engine(EngineSettings.of(settings, max_batch=1))
-    model = ServedModel(info)
-    job = prepare(completion_ask(body, [prompt], body.max_tokens), model)
-    [choice] = choices_of(job, model)
-
-    print(prompt, end="", flush=True)
-    engine.submit(0, job.request)
-    while not choice.finish:
-        for update in engine.advance().values():
-            choice.tokens += update.tokens
-            choice.ending = update.endings[0][1] if update.endings else None
-        print(*(choice.texts[i] for i in choice.catch_up()), sep="", end="", flush=True)
-    print()
+def generate(settings: ModelSettings, config: EngineConfig, prompt: str, params: SamplingParams, as_json: bool) -> None:
+    if params.logprobs is not None and not as_json:
+        raise UserError("`logprobs` are printed only with `json`.")
+    samples = params.best_of or params.n
+    max_batch = min(samples, config.step_tokens or DEFAULT_SIZES["cpu"].max_batch)  # a small engine starts sooner
+    config = config.model_copy(update={"max_batch": config.max_batch or max_batch})
+    with LLM(**vars(settings), **config.given()) as llm:
+        if as_json:
+            print(json.dumps(msgspec.to_builtins(llm.generate(prompt, params).as_reply())))
+        elif samples > 1:
+            choices = llm.generate(prompt, params, echo=False).choices
+            print(*(prompt + choice.text for choice in choices), sep="\n\n")
+        else:
+            events = llm.stream(prompt, params, echo=False)
+            print(prompt, end="", flush=True)
+            for event in events:
+                print(event.text, end="", flush=True)
+            print()

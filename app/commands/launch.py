@@ -26,9 +26,14 @@ class Launched:
 def launch(
     *arguments: str, env: Mapping[str, str] | None = None, command: Sequence[str] = COMMAND
 ) -> Iterator[Launched]:
-    """`arguments` are those of `gpt2-server serve`. The port is any free one, unless they name it."""
+    """`arguments` are those of `gpt2-server serve`. The port is any free one, unless they name it.
+
+    The server's address is read from its log, so the log level is set here, whatever the environment says.
+    """
     with tempfile.NamedTemporaryFile(suffix=".log") as output:
-        process = subprocess.Popen([*command, "serve", "--port=0", *arguments], stderr=output, env=env)
+        process = subprocess.Popen(
+            [*command, "serve", "--port=0", "--log-level=info", *arguments], stderr=output, env=env
+        )
         log = Path(output.name)
         try:
             while not (serving := re.search(r"Serving on (http://[^\s\"]+)[\s\"]", log.read_text())):

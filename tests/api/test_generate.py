@@ -94,7 +94,7 @@ def test_generation_ends_at_the_edge_of_the_context(http, length, max_tokens, ge
 
 
 def test_a_sliding_window_goes_on_from_the_newest_half(http):
-    prompt = [257] * 1020
+    prompt = [257] * 1012
     tokens = generate(http, prompt, max_tokens=9, sliding_window=True, logit_bias={"257": -100})["token_ids"]
     reread = generate(http, (prompt + tokens[:4])[-512:], max_tokens=5, logit_bias={"257": -100})["token_ids"]
     assert tokens[4:] == reread

@@ -21,7 +21,8 @@ TEMPLATE = """{{ bos_token }}{% for message in messages %}
 
 @pytest.fixture(scope="module")
 def client(server):
-    return openai.OpenAI(base_url=server.url + "/v1", api_key="unused", max_retries=0)
+    with openai.OpenAI(base_url=server.url + "/v1", api_key="unused", max_retries=0) as client:
+        yield client
 
 
 def test_a_completion(client):

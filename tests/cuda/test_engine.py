@@ -3,42 +3,31 @@
 import pytest
 import torch
 
-from app.engine.engine import Engine
-from app.engine.messages import Options, Prompt, Submit
-from app.engine.scheduler import Scheduler
-from app.metrics import Ledger
 from model.backends.cuda.backend import CudaBackend
 from model.backends.step import Capacity
+from tests.engine.rig import Rig
 from tests.steps import random_network
 
 PROMPT = list(range(3, 22))
 REQUESTS = [
-    (PROMPT, Options(max_tokens=3, temperature=0, logprobs=2, prompt_logprobs=1)),
-    (PROMPT, Options(max_tokens=3, top_p=0.9, repetition_penalty=2, logit_bias={5: 3})),
-    ([7], Options(max_tokens=3, typical_p=0.5, no_repeat_ngram_size=1)),
+    (PROMPT, {"temperature": 0, "logprobs": 2, "echo": True}),
+    (PROMPT, {"top_p": 0.9, "repetition_penalty": 2, "logit_bias": {5: 3}}),
+    ([7], {"typical_p": 0.5, "no_repeat_ngram_size": 1}),
 ]
 
 
-def run(engine, numbers, tenant):
-    results = {number: ([], []) for number in numbers}
-    for number in numbers:
-        prompt, options = REQUESTS[number]
-        engine.submit(0, Submit(number, [Prompt(prompt)], options, tenant=tenant))
-    while engine.busy:
-        for update in engine.advance().values():
-            for id, token in zip(update.ids, update.tokens, strict=True):
-                results[id][0].append(token)
-            for id, score in update.prompt_scores + update.scores:
-                results[id][1].append(score.logprob)
-    return results
+def run(rig, requests, tenant):
+    ids = [rig.submit(prompt, max_tokens=3, cache_salt=tenant, **options)[0] for prompt, options in requests]
+    rig.finish()
+    return [(rig.tokens[id], rig.prompt_logprobs[id] + rig.logprobs[id]) for id in ids]
 
 
 def test_requests_give_the_same_results_alone_and_together(device):
     network = random_network(vocab_size=60, context=32, width=32, layers=1, heads=1)
     capacity = Capacity(3, 16, 16, 9, 60)
-    engine = Engine(CudaBackend(network, capacity, device), Scheduler(capacity, 32, None, 9, 0), 10, Ledger())
-    together = run(engine, [0, 1, 2], b"together")
-    assert together == {number: run(engine, [number], b"%d" % number)[number] for number in range(3)}
+    rig = Rig(CudaBackend(network, capacity, device), capacity, context=32, end_ids=())
+    together = run(rig, REQUESTS, "together")
+    assert together == [run(rig, [request], f"alone {number}")[0] for number, request in enumerate(REQUESTS)]
 
     tokens, logprobs = together[0]
     ids = torch.tensor(PROMPT + tokens)

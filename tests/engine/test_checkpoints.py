@@ -2,32 +2,20 @@
 
 import httpx
 import pytest
-import torch
 
 from app.commands.launch import launch
-from app.engine.messages import Options, Prompt, Submit
-from app.engine.setup import open_engine
-from app.settings import EngineSettings
+from model import LLM
 from tests.checkpoints.samples import HEADS, NAMES, expected_of, path_of
 from tests.client import generate
-
-
-@pytest.fixture(autouse=True)
-def keep_torch_threads():
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_engine_scores_as_the_checkpoints_own_code_does(name):
     path, ((ids, _), (logits, _)) = str(path_of(name)), expected_of(name)
-    engine, info = open_engine(EngineSettings(model=path, heads=HEADS.get(name)))
-    assert info.backend.startswith("plain") == (name == "bigram")
-    engine.submit(0, Submit(0, [Prompt(ids.tolist())], Options(max_tokens=0, prompt_logprobs=0)))
-    scores = []
-    while engine.busy:
-        scores += [score.logprob for update in engine.advance().values() for _, score in update.prompt_scores]
+    with LLM(path, heads=HEADS.get(name)) as llm:
+        assert llm.info.backend.startswith("plain") == (name == "bigram")
+        _, *scored = llm.generate(ids, max_tokens=0, echo=True, logprobs=0).prompt_logprobs
+    scores = [token.logprob for token in scored]
     assert scores == pytest.approx(logits.log_softmax(1)[range(31), ids[1:]].tolist(), abs=0.02)
 
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from app.api.routes import ROUTES
+from app.api.app import ROUTES
 from tests.client import metric, wait_until
 
 ALICE, BOB = ({"authorization": f"Bearer {name}-secret"} for name in ("alice", "bob"))

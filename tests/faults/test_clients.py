@@ -6,14 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from app import limits
+from app.limits import HEAD_BYTES
+from model import limits
 from tests.client import metric, post, wait_until
 from tests.faults.wire import ENDLESS, ask, connect, load, rest_of, wait_until_idle
 
 
 @pytest.fixture(scope="module")
 def small(serving):
-    with serving("--max-batch=8", "--max-queue=20", "--client-timeout=1", "--workers=2") as running:
+    flags = ["--max-batch=8", "--max-queue=20", "--request-memory=9000", "--client-timeout=1", "--workers=2"]
+    with serving(*flags) as running:
         yield running
 
 
@@ -32,7 +34,7 @@ def test_overload_fills_one_queue_for_all_workers_then_gets_429_while_health_ans
     wait_until(lambda: load(http)[0] == 8)
     flood = [ask(server, ENDLESS | {"stream": bool(i % 2)}) for i in range(280)]
     wait_until(lambda: metric(http, "gpt2:requests_refused_total", reason="overloaded") >= 260)
-    assert 20 <= load(http)[1] <= 21  # the hog passes through the queue whenever its window slides
+    assert 20 <= load(http)[1] <= 21  # with the hog, once its window has slid
     assert http.get("/health").status_code == 200
 
     refused = http.post("/v1/completions", json={"prompt": "Hello", "stream": True})
@@ -83,7 +85,7 @@ def test_requests_that_never_finish_are_closed(small):
     silent, half_a_head, half_a_body, gone = (connect(server) for _ in range(4))
     half_a_head.sendall(b"POST /generate HTTP/1.1\r\nHost: te")
     for connection in (half_a_body, gone):
-        connection.sendall(b"POST /generate HTTP/1.1\r\nHost: test\r\nContent-Length: 100\r\n\r\n{")
+        connection.sendall(b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n{")
     gone.close()
     assert rest_of(silent) == rest_of(half_a_head) == b""
     assert rest_of(half_a_body).startswith(b"HTTP/1.1 408")
@@ -99,5 +101,5 @@ def test_dribbling_does_not_extend_the_deadline(small):
 
 def test_an_endless_head_is_refused(small):
     connection = connect(small[0])
-    connection.sendall(b"GET /health HTTP/1.1\r\nX: ".ljust(limits.HEAD_BYTES + 1, b"x"))
+    connection.sendall(b"GET /health HTTP/1.1\r\nX: ".ljust(HEAD_BYTES + 1, b"x"))
     assert b"headers are over the limit" in rest_of(connection)

@@ -6,22 +6,21 @@ import socket
 import subprocess
 import sys
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import psutil
 import pytest
 import torch
 
-from app import metrics, supervisor
 from app.commands.launch import COMMAND
-from app.settings import ServerSettings
+from app.server import children
 from tests.client import post, wait_until
 from tests.faults.wire import ENDLESS, ask, load, rest_of, wait_until_idle
 
 # The server, with a back end that fails on one token as a card would.
 FAILING = """
 import sys
-from app import cli, supervisor
+from app import cli
+from app.server import supervisor
 
 def run_engine(self, run=supervisor.Supervisor.run_engine):
     from model.backends.cpu.backend import CpuBackend
@@ -41,8 +40,8 @@ cli.main()
 
 def family(server):
     """The engine, then the workers."""
-    children = psutil.Process(server.process.pid).children()
-    return sorted(children, key=lambda child: not any("libtorch" in part.path for part in child.memory_maps()))
+    processes = psutil.Process(server.process.pid).children()
+    return sorted(processes, key=lambda child: not any("libtorch" in part.path for part in child.memory_maps()))
 
 
 def gone(process):
@@ -55,21 +54,21 @@ def gone(process):
 @pytest.mark.parametrize(("fault", "logged"), [("killed", "died"), ("hung", "has hung"), ("raises", "CUDA error")])
 def test_an_engine_fault_fails_open_requests_and_the_server_exits(serving, fault, logged):
     with serving("--engine-timeout=2", command=(sys.executable, "-P", "-c", FAILING)) as (server, http):
-        children = family(server)
+        processes = family(server)
         stream, whole = ask(server, ENDLESS | {"stream": True}), ask(server, ENDLESS)
         wait_until(lambda: load(http)[0] == 16)
         stream.recv(1)
         if fault == "raises":
             assert http.post("/generate", json={"prompt": [6, 6, 6], "max_tokens": 1}).status_code == 503
         else:
-            children[0].send_signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
+            processes[0].send_signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
         last_event = rest_of(stream).rpartition(b"data: ")[2]
         assert last_event.startswith(b'{"error": {"message": "The engine has stopped')
         assert rest_of(whole).startswith(b"HTTP/1.1 503")
         assert server.process.wait(60) == 1
         assert logged in server.log.read_text()
         assert server.log.read_text().count("ERROR The engine") == 1
-        assert all(map(gone, children))
+        assert all(map(gone, processes))
 
 
 @pytest.mark.parametrize(
@@ -79,13 +78,10 @@ def test_an_engine_fault_fails_open_requests_and_the_server_exits(serving, fault
 )
 def test_only_time_spent_watching_counts_as_the_engines_silence(polls, seconds_apart, hung, monkeypatch):
     clock = itertools.count(step=seconds_apart)
-    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: next(clock)))
-    parent = supervisor.Supervisor(ServerSettings(port=0, engine_timeout=2))
-    parent.engine = Mock(exitcode=None)
-    parent.ledgers[0].add(metrics.HEARTBEAT)
-    with parent.listener, parent.engine_door, parent.worker_door:
-        healthy = all(parent.watch_engine() for _ in range(polls))
-    assert (healthy, parent.engine.kill.called) == (not hung, hung)
+    monkeypatch.setattr(children, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    beats = itertools.chain([0], itertools.repeat(1))
+    heartbeat = children.Heartbeat(beats.__next__)
+    assert any(heartbeat.silence() > 2 for _ in range(polls)) == hung
 
 
 def test_a_dead_workers_requests_are_freed_and_a_dead_parent_leaves_no_orphan(serving):
@@ -99,9 +95,9 @@ def test_a_dead_workers_requests_are_freed_and_a_dead_parent_leaves_no_orphan(se
             wait_until_idle(http)
         assert post(http, "/generate", prompt="Hello", max_tokens=2)["token_ids"]
 
-        children = family(server)
+        processes = family(server)
         server.process.kill()
-        wait_until(lambda: all(map(gone, children)))
+        wait_until(lambda: all(map(gone, processes)))
 
 
 def test_sigterm_refuses_new_work_and_lets_open_streams_finish(serving):

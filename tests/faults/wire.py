@@ -22,7 +22,7 @@ def connect(server, receive_buffer=None):
 def ask(server, body, path="/generate", **how):
     """Sends a request, and reads nothing."""
     payload, connection = json.dumps(body).encode(), connect(server, **how)
-    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\nContent-Length: {len(payload)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(payload)}\r\n\r\n"
     connection.sendall(head.encode() + payload)
     return connection
 

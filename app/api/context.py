@@ -1,0 +1,60 @@
+"""What a worker's routes share, and what the middleware and a route know about one request."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from fastapi import Request
+
+from app.api.engine_client import AsyncGeneration, ClientLeftError, SocketClient
+from app.api.memory_budget import PER_REQUEST, MemoryBudget, Reservation
+from app.api.metrics import ServerStats
+from app.settings import ServerSettings
+from model.engine.model_info import ModelInfo
+
+Result = TypeVar("Result")
+
+LARGE = 4096  # characters or tokens. Work on more than this goes to a thread, so that other streams flow on
+
+
+@dataclass
+class WorkerState:
+    settings: ServerSettings
+    model: ModelInfo
+    engine: SocketClient
+    budget: MemoryBudget
+    stats: ServerStats
+    bound_address: str
+    draining: bool = False
+    open_requests: int = 0
+
+
+@dataclass
+class RequestContext:
+    worker: WorkerState
+    id: str
+    arrived_at: float
+    memory: Reservation
+    is_tgi: bool  # errors are worded for TGI's clients
+    field_names: dict[str, str] = field(default_factory=dict)  # the dialect's, where they differ from the library's
+    tenant: bytes = b""
+    generation: AsyncGeneration | None = None
+    error_status: int | None = None
+
+    def reserve(self, size: int) -> None:
+        """Sets aside this many bytes, in place of what the request had. Raises OutOfBudgetError."""
+        self.memory.resize(PER_REQUEST + size)
+
+
+def context_of(request: Request) -> RequestContext:
+    context: RequestContext = request.scope["context"]
+    return context
+
+
+async def in_thread_if_large(request: Request, size: int, work: Callable[[], Result]) -> Result:
+    if size <= LARGE:
+        return work()
+    if await request.is_disconnected():
+        raise ClientLeftError
+    return await asyncio.to_thread(work)

@@ -1,0 +1,139 @@
+"""OpenAI's POST /v1/chat/completions, for checkpoints that have a chat template."""
+
+import json
+import re
+from datetime import datetime
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NoReturn
+
+from fastapi import Request, Response
+from pydantic import Field
+
+from app import limits
+from app.api.body import Body, read_body
+from app.api.context import context_of, in_thread_if_large
+from app.api.routes.openai import Few, OpenAIBody, OpenAIFormatter
+from app.api.streaming import GenerationResponse, prepare_request
+from model.engine.completion import Completion
+from model.engine.model_info import ModelInfo
+from model.errors import ParameterError
+from model.limits import PROMPTS
+from model.sampling_params import AlternativeCount, Count
+from model.validation import Items, Text, expecting
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: Text
+
+
+class Message(Body):
+    role: Text
+    content: Annotated[Text | Annotated[Items[TextPart], Few], expecting(f"text, or up to {PROMPTS} text parts")] = ""
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+
+
+class ChatBody(OpenAIBody):
+    """`max_completion_tokens` is another name for `max_tokens`."""
+
+    example: ClassVar = {"messages": [{"role": "user", "content": "Hello"}]}
+    aliases: ClassVar = OpenAIBody.aliases | {"max_completion_tokens": "max_tokens"}
+    unsupported: ClassVar = {
+        **OpenAIBody.unsupported,
+        **dict.fromkeys(["tools", "functions", "audio", "prediction", "web_search_options", "echo"]),
+        **dict.fromkeys(["chat_template", "chat_template_kwargs", "continue_final_message", "documents"]),
+        "modalities": ["text"],
+        "best_of": 1,
+    }
+
+    messages: Items[Message] = Field(min_length=1, max_length=limits.MESSAGES)
+    add_generation_prompt: bool = Field(
+        default=True, description="End the prompt with the start of the assistant's turn."
+    )
+    max_tokens: Count | None = Field(default=None, description="By default, up to the context's edge.")  # type: ignore[assignment]
+    logprobs: bool = Field(default=False, description="Score each token.")
+    top_logprobs: AlternativeCount = Field(default=0, description="With this many alternatives.")
+
+
+@cache
+def compile_template(source: str) -> "Template":
+    """A template comes with a checkpoint, from anyone, so it runs in a sandbox. The dialect is transformers'."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def refuse(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    sandbox.globals.update(raise_exception=refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+    # `generation` blocks only mark what to train on.
+    source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source)
+    return sandbox.from_string(source)
+
+
+def render(body: ChatBody, model: ModelInfo) -> str:
+    tokenizer = model.tokenizer
+    if not (tokenizer and tokenizer.chat_template):
+        raise ParameterError(
+            "This model has no chat template, so it takes no `messages`: use /v1/completions.", "messages"
+        )
+    messages = [{"role": message.role, "content": message.text} for message in body.messages]
+    try:
+        return compile_template(tokenizer.chat_template).render(
+            messages=messages, add_generation_prompt=body.add_generation_prompt, **tokenizer.special_tokens
+        )
+    except Exception as error:  # a template is a program, and can raise anything
+        raise ParameterError(f"The chat template failed on these `messages`: {str(error)[:200]}", "messages") from None
+
+
+class ChatFormatter(OpenAIFormatter):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def choice(self, completion: Completion, positions: range, streamed: bool) -> dict[str, Any]:
+        message = {"role": "assistant"} if positions.start == 0 else {}
+        message["content"] = "".join(completion.texts[positions.start : positions.stop])
+        return {
+            "index": completion.index,
+            "delta" if streamed else "message": message,
+            "logprobs": None if completion.params.logprobs is None else self._logprobs(completion, positions),
+            "finish_reason": None,
+        }
+
+    def _logprobs(self, completion: Completion, positions: range) -> dict[str, Any]:
+        def describe(token: int, logprob: float) -> dict[str, Any]:
+            return {"token": self.model.texts[token], "logprob": logprob, "bytes": self.model.piece_values[token]}
+
+        content = []
+        for position in positions:
+            entry = completion.logprobs[position]
+            top = list(map(describe, entry.top_ids, entry.top_logprobs))
+            content.append(describe(completion.tokens[position], entry.logprob) | {"top_logprobs": top})
+        return {"content": content}
+
+
+async def chat_completions(request: Request) -> Response:
+    """Answers a conversation, if the checkpoint has a chat template."""
+    context = context_of(request)
+    context.field_names = {"prompt": "messages"}
+    model = context.worker.model
+    body = await read_body(request, ChatBody)
+    if body.top_logprobs and not body.logprobs:
+        raise ParameterError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+    size = 16 * len(body.messages)  # a message takes about as long to render as this many characters to tokenize
+    prompt = await in_thread_if_large(request, size, lambda: render(body, model))
+    params = body.sampling_params(
+        max_tokens=model.context if body.max_tokens is None else body.max_tokens,
+        logprobs=body.top_logprobs if body.logprobs else None,
+    )
+    prepared = await prepare_request(request, [prompt], params, body.stream)
+    return GenerationResponse(request, prepared, ChatFormatter(context, body.stream_options), body.stream)

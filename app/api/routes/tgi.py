@@ -1,0 +1,216 @@
+"""The dialect of Hugging Face's Text Generation Inference: `inputs` and `parameters`."""
+
+from importlib.metadata import version
+from typing import Annotated, Any, ClassVar
+
+from fastapi import Request, Response
+from pydantic import Field
+
+from app.api.body import NOT_BUILT, OTHER_NAMES, Body, SamplingBody, read_body
+from app.api.context import context_of
+from app.api.encoding import event, json_response
+from app.api.metrics import WORKERS
+from app.api.streaming import Formatter, GenerationResponse, prepare_request
+from app.limits import BODY_BYTES
+from model import limits
+from model.engine.client import Generation, News
+from model.engine.completion import Completion
+from model.engine.model_info import ModelInfo
+from model.errors import ContextLengthError, ParameterError
+from model.sampling_params import AlternativeCount, Count
+from model.validation import Text
+
+FINISH_REASONS = {"length": "length", "eos": "eos_token", "stop": "stop_sequence"}
+FIELD_NAMES = {"max_tokens": "max_new_tokens", "truncate_prompt_tokens": "truncate"}
+BYTES_PER_CHARACTER = 12  # of a prompt that is sent back: in Python, and twice as JSON
+
+Positive = Annotated[Count, Field(ge=1)]
+
+
+class Parameters(SamplingBody):
+    aliases: ClassVar = OTHER_NAMES | FIELD_NAMES | {"n_predict": "max_new_tokens"}
+    unsupported: ClassVar = NOT_BUILT | {"n": 1, "echo": None, "logprobs": None, "include_stop_str_in_output": True}
+
+    max_new_tokens: Positive | None = Field(default=None, description="By default, the rest of the context.")
+    do_sample: bool = Field(
+        default=False, description="A temperature other than 1, or any filter, turns sampling on too."
+    )
+    truncate: Positive | None = Field(default=None, description="Keep the prompt's last tokens only.")
+    return_full_text: bool = Field(default=False, description="Put the prompt before `generated_text`.")
+    details: bool = Field(default=False, description="Add the tokens, their log-probabilities and the finish reason.")
+    decoder_input_details: bool = Field(default=False, description="Add the prompt's tokens too.")
+    top_n_tokens: AlternativeCount = Field(default=0, description="Alternatives for each token.")
+
+    @property
+    def samples(self) -> bool:
+        """As opposed to taking the likeliest token."""
+        filters = self.top_k > 0 or self.top_p < 1 or self.typical_p < 1 or self.min_p > 0
+        return self.temperature > 0 and (self.do_sample or self.temperature != 1 or filters)
+
+    @property
+    def detailed(self) -> bool:
+        return self.details or self.decoder_input_details
+
+
+class TgiBody(Body):
+    """As in TGI, a body with no `parameters` at all is sampled."""
+
+    example: ClassVar = {"inputs": "One, two, three,", "parameters": {"max_new_tokens": 3}}
+    unsupported: ClassVar = NOT_BUILT
+
+    inputs: Text
+    parameters: Parameters = Field(default_factory=lambda: Parameters(do_sample=True))
+    stream: bool = False
+
+
+def _token(model: ModelInfo, id: int, logprob: float) -> dict[str, Any]:
+    return {"id": id, "text": model.texts[id], "logprob": logprob, "special": id in model.special_ids}
+
+
+def _drawn_token(completion: Completion, position: int) -> dict[str, Any]:
+    token = _token(completion.model, completion.tokens[position], completion.logprobs[position].logprob)
+    if not token["special"]:
+        token["text"] = completion.texts[position]
+    return token
+
+
+def _alternatives(completion: Completion, position: int) -> list[dict[str, Any]]:
+    entry = completion.logprobs[position]
+    return [
+        _token(completion.model, id, logprob) for id, logprob in zip(entry.top_ids, entry.top_logprobs, strict=True)
+    ]
+
+
+class TgiFormatter(Formatter):
+    def __init__(self, body: TgiBody, in_array: bool) -> None:
+        self.parameters = body.parameters
+        self.in_array = in_array
+        self.prefix = body.inputs if body.parameters.return_full_text else ""
+        self.held_bytes = BYTES_PER_CHARACTER * len(self.prefix) * (body.parameters.best_of or 1)
+
+    def whole(self, generation: Generation) -> Response:
+        best, *others = sorted(generation.completions, key=lambda completion: -completion.mean_logprob)
+        reply: dict[str, Any] = {"generated_text": self.prefix + best.text}
+        if self.parameters.detailed:
+            reply["details"] = self._details(best)
+            if others:
+                sequences = [{"generated_text": self.prefix + other.text, **self._details(other)} for other in others]
+                reply["details"]["best_of_sequences"] = sequences
+        headers = {
+            "x-prompt-tokens": str(generation.request.prompt_tokens),
+            "x-generated-tokens": str(len(best.tokens)),
+        }
+        return json_response([reply] if self.in_array else reply, headers=headers)
+
+    def events(self, generation: Generation, news: News) -> list[bytes]:
+        [(completion, new)] = news
+        events = []
+        for position in new:
+            token = _drawn_token(completion, position)
+            payload = {"index": position + 1, "token": token, "generated_text": None, "details": None}
+            if self.parameters.top_n_tokens:
+                payload["top_tokens"] = _alternatives(completion, position)
+            if completion.finish and position == new[-1]:
+                payload["generated_text"] = self.prefix + completion.text
+                if self.parameters.detailed:
+                    payload["details"] = self._summary(completion) | {"input_length": generation.request.prompt_tokens}
+            events.append(event(payload))
+        return events
+
+    def closing(self, generation: Generation) -> bytes:
+        return b""
+
+    def _summary(self, completion: Completion) -> dict[str, Any]:
+        used_up = len(completion.tokens) == self.parameters.max_new_tokens  # TGI tests this first
+        return {
+            "finish_reason": FINISH_REASONS["length" if used_up else completion.finish or "length"],
+            "generated_tokens": len(completion.tokens),
+            "seed": completion.params.seed if self.parameters.samples else None,
+        }
+
+    def _details(self, completion: Completion) -> dict[str, Any]:
+        details = self._summary(completion)
+        details["prefill"] = []
+        if self.parameters.decoder_input_details:
+            logprobs = [None, *(entry.logprob for entry in completion.prompt_logprobs)]
+            details["prefill"] = [
+                {"id": id, "text": completion.model.texts[id], "logprob": logprob}
+                for id, logprob in zip(completion.prompt.tokens, logprobs, strict=True)
+            ]
+        positions = range(len(completion.tokens))
+        details["tokens"] = [_drawn_token(completion, position) for position in positions]
+        if self.parameters.top_n_tokens:
+            details["top_tokens"] = [_alternatives(completion, position) for position in positions]
+        return details
+
+
+async def respond(request: Request, body: TgiBody, streamed: bool, in_array: bool = False) -> Response:
+    context = context_of(request)
+    context.field_names = FIELD_NAMES | {"prompt": "inputs", "echo": "decoder_input_details"}
+    parameters = body.parameters
+    several = (parameters.best_of or 1) > 1
+    if streamed and (several or parameters.decoder_input_details):
+        raise ParameterError("`best_of` and `decoder_input_details` cannot be streamed.", "parameters")
+    if several and not parameters.samples:
+        raise ParameterError("`best_of` needs sampling: set `do_sample`.", "parameters")
+    if several and parameters.return_full_text and len(body.inputs) * (parameters.best_of or 1) > BODY_BYTES:
+        raise ParameterError(
+            f"With `return_full_text`, `inputs` times `best_of` can be at most {BODY_BYTES}.", "inputs"
+        )
+
+    room = context.worker.model.context
+    params = parameters.sampling_params(
+        max_tokens=parameters.max_new_tokens or room,
+        truncate_prompt_tokens=parameters.truncate,
+        include_stop_str_in_output=True,
+        logprobs=parameters.top_n_tokens if streamed or several or parameters.detailed else None,
+        echo=parameters.decoder_input_details,
+        **({} if parameters.samples else {"temperature": 0.0}),
+    )
+    prepared = await prepare_request(request, [body.inputs], params, streamed)
+    read = prepared.prompt_tokens
+    if not params.sliding_window and read + (parameters.max_new_tokens or 0) > room:
+        message = (
+            f"`inputs` has {read} tokens and `max_new_tokens` is {parameters.max_new_tokens}: over {room} together."
+        )
+        raise ContextLengthError(message, "max_new_tokens")
+    return GenerationResponse(request, prepared, TgiFormatter(body, in_array), streamed)
+
+
+async def root(request: Request) -> Response:
+    """Continues `inputs`, for Hugging Face's clients. The reply is an array of one, or a stream."""
+    body = await read_body(request, TgiBody)
+    return await respond(request, body, body.stream, in_array=True)
+
+
+async def generate_stream(request: Request) -> Response:
+    """Continues `inputs` as a stream, for Hugging Face's clients."""
+    return await respond(request, await read_body(request, TgiBody), streamed=True)
+
+
+async def info(request: Request) -> Response:
+    """The model, the back end and the limits."""
+    worker = context_of(request).worker
+    model = worker.model
+    return json_response(
+        {
+            "model_id": model.name,
+            "model_sha": None,
+            "model_pipeline_tag": "text-generation",
+            "max_concurrent_requests": model.max_batch + worker.settings.max_queue,
+            "max_best_of": limits.CHOICES,
+            "max_stop_sequences": limits.STOPS,
+            "max_input_tokens": model.context - 1,
+            "max_total_tokens": model.context,
+            "validation_workers": int(worker.stats.supervisor.value(WORKERS)),
+            "max_client_batch_size": limits.PROMPTS,
+            "router": "gpt2-server",
+            "version": version("gpt2-server"),
+            "sha": None,
+            "docker_label": None,
+            "device": model.device,
+            "backend": model.backend,
+            "vocab_size": model.vocab_size,
+            "has_tokenizer": model.vocabulary is not None,
+        }
+    )

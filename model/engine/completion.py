@@ -1,0 +1,89 @@
+"""One continuation as its client sees it: the engine's tokens go in, and text and a reason to finish come out."""
+
+from typing import Literal
+
+from model.engine.detokenize import Detokenizer
+from model.engine.model_info import ModelInfo
+from model.engine.request import Ending, Logprobs, Request
+
+Finish = Literal["length", "eos", "stop"]
+
+
+class Completion:
+    def __init__(
+        self, request: Request, index: int, model: ModelInfo, stops: list[str], prompt_logprobs: list[Logprobs]
+    ) -> None:
+        """`stops` is sorted. One list of `prompt_logprobs` serves all the completions of a prompt."""
+        self.params = request.params
+        self.index = index  # in the request
+        self.model = model
+        self.prompt = request.prompts[index // request.samples]
+        scored = request.prompt_logprobs is not None
+        self._prompt_logprobs_due = len(self.prompt.tokens) - self.prompt.score_from if scored else 0
+        self._detokenizer = Detokenizer(stops, self.params.include_stop_str_in_output)
+        self._decode = (
+            model.tokenizer.decode_stream(self.prompt.tokens) if model.tokenizer else model.pieces.__getitem__
+        )
+        # From the engine.
+        self.tokens: list[int] = []
+        self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs = prompt_logprobs
+        self.ending: Ending | None = None
+        # Made by `detokenize`.
+        self.pieces: list[bytes] = []  # the bytes that each token added
+        self.texts: list[str] = []  # the text that could be sent with each token
+        self.finish: Finish | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+    @property
+    def prompt_text(self) -> str:
+        return self.model.decode(self.prompt.tokens[self.prompt.added :])
+
+    @property
+    def prompt_pieces(self) -> list[bytes]:
+        """The bytes that each of the prompt's tokens has in `prompt_text`."""
+        tokens = self.prompt.tokens
+        return [b""] * self.prompt.added + [self.model.pieces[token] for token in tokens[self.prompt.added :]]
+
+    @property
+    def finish_reason(self) -> str | None:
+        return "stop" if self.finish == "eos" else self.finish
+
+    @property
+    def mean_logprob(self) -> float:
+        return sum(entry.logprob for entry in self.logprobs) / max(len(self.logprobs), 1)
+
+    @property
+    def awaits_prompt_logprobs(self) -> bool:
+        return len(self.prompt_logprobs) < self._prompt_logprobs_due
+
+    def detokenize(self) -> range:
+        """Turns the tokens that have arrived into text, and returns their positions. Those after a stop are dropped."""
+        params = self.params
+        first = len(self.texts)
+        last = len(self.tokens) - 1 if self.ending else None
+        for position in range(first, len(self.tokens)):
+            token = self.tokens[position]
+            is_stop_token = token in params.stop_token_ids
+            is_hidden = (
+                (params.skip_special_tokens and token in self.model.special_ids)
+                or (is_stop_token and not params.include_stop_str_in_output)
+                or (position == last and self.ending == "eos")
+            )
+            piece = b"" if is_hidden else self._decode(token)
+            if not position:
+                piece = piece.removeprefix(self.prompt.healed)
+            self.pieces.append(piece)
+            is_last = is_stop_token or position == last
+            self.texts.append(self._detokenizer.feed(piece, is_last, may_stop=position + 1 >= params.min_tokens))
+            if is_stop_token or self._detokenizer.stopped:
+                del self.tokens[position + 1 :]
+                del self.logprobs[position + 1 :]
+                self.finish = "stop"
+                return range(first, position + 1)
+        if self.ending:
+            self.finish = "eos" if self.ending == "eos" else "length"
+        return range(first, len(self.texts))

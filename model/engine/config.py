@@ -1,0 +1,43 @@
+"""The engine's settings, once: the keywords of `LLM`, which are also the flags of `serve`. It imports no torch."""
+
+from typing import Literal, NamedTuple
+
+from pydantic import Field
+
+from model.machine import Weights
+from model.validation import Validated
+
+
+class BatchSize(NamedTuple):
+    max_batch: int
+    step_tokens: int
+
+
+# By back end. A step should be over in about a tenth of a second, even on two cores.
+DEFAULT_SIZES = {"cpu": BatchSize(64, 192), "cuda": BatchSize(256, 2048), "plain": BatchSize(16, 16)}
+
+
+class EngineConfig(Validated):
+    heads: int | None = Field(
+        default=None, ge=1, description="Attention heads, for a checkpoint that does not record them."
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        default="auto", description="auto takes a CUDA card if there is one."
+    )
+    weights: Weights = Field(
+        default="int12", description="How the CPU kernels store matrices. int8 trades accuracy for speed."
+    )
+    plain: bool = Field(default=False, description="Use plain PyTorch in place of the kernels.")
+    threads: int | None = Field(default=None, ge=1, description="CPU threads. By default, the usable cores.")
+    max_batch: int | None = Field(
+        default=None, ge=1, le=2048, description="Sequences that run at once. By default 64, or 256 on CUDA."
+    )
+    step_tokens: int | None = Field(
+        default=None, ge=1, le=8192, description="Tokens computed in one step. By default 192, or 2048 on CUDA."
+    )
+    cache_tokens: int | None = Field(
+        default=None, ge=1, description="Room in the key/value cache. By default, a context for each sequence."
+    )
+    prefix_tokens: int | None = Field(
+        default=None, ge=0, description="Tokens of finished requests kept for reuse. By default 2048, or all on CUDA."
+    )

@@ -1,0 +1,108 @@
+"""From a checkpoint to a ready engine: sizes the cache to the machine, and picks a back end."""
+
+import gc
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from model.backends.base import Backend
+from model.backends.choose import open_kernels, resolve_device
+from model.backends.plain import PlainBackend
+from model.backends.step import PAGE, Capacity, pages_for
+from model.checkpoints import Checkpoint
+from model.engine.config import DEFAULT_SIZES, EngineConfig
+from model.engine.engine import Engine
+from model.engine.model_info import ModelInfo
+from model.engine.scheduler import Scheduler
+from model.engine.stats import Stats
+from model.errors import UserError
+from model.machine import free_memory, usable_cores
+from model.networks.gpt2 import GPT
+
+CPU_PREFIX_TOKENS = 2048  # with these, a server of GPT-2 124M rests under 1 GB
+MOST_PICKS = 256  # rows of logits held at once, unless the batch is larger
+
+
+def plan_capacity(config: EngineConfig, checkpoint: Checkpoint, device: str, free_bytes: int) -> Capacity:
+    """Unless told otherwise, the cache takes at most half of the memory that the weights leave."""
+    shape = checkpoint.network.config
+    usual = DEFAULT_SIZES["plain" if config.plain else device]
+    slots = config.max_batch or min(usual.max_batch, config.step_tokens or usual.max_batch)
+    rows = config.step_tokens or max(usual.step_tokens, slots)
+    if rows < slots:
+        raise UserError(f"`step_tokens={rows}` leaves no room for `max_batch={slots}`: each sequence needs a token.")
+
+    value_bytes = 4 if config.plain else 2
+    page_bytes = max(PAGE * shape.layers * 2 * shape.width * value_bytes, 1)
+    weight_bytes = value_bytes * checkpoint.network.parameter_count()
+    one_context = pages_for(shape.context)
+    affordable = (free_bytes - weight_bytes) // 2 // page_bytes
+    pages = max(one_context, min(slots * one_context, affordable))
+    if config.cache_tokens:
+        pages = pages_for(config.cache_tokens)
+        if pages < one_context:
+            raise UserError(f"`cache_tokens` must be at least the model's context of {shape.context}.")
+    if (needed := weight_bytes + pages * page_bytes) > free_bytes:
+        raise UserError(
+            f"The model and its cache need {needed / 1e9:.1f} GB, and {free_bytes / 1e9:.1f} GB are free on {device}: "
+            "free some memory, lower `cache_tokens` or choose a smaller model."
+        )
+    picks = max(slots, min(rows, MOST_PICKS))
+    return Capacity(slots, rows, picks, pages, checkpoint.vocab_size)
+
+
+def free_bytes_on(device: str) -> int:
+    if device == "cpu":
+        return free_memory()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+def open_backend(config: EngineConfig, checkpoint: Checkpoint, device: str, threads: int) -> tuple[Backend, Capacity]:
+    if isinstance(checkpoint.network, GPT) and not config.plain:
+        capacity = plan_capacity(config, checkpoint, device, free_bytes_on(device))
+        if backend := open_kernels(checkpoint.network, capacity, device, threads, config.weights):
+            return backend, capacity
+        gc.collect()  # what the kernels had allocated
+    capacity = plan_capacity(config.model_copy(update={"plain": True}), checkpoint, device, free_bytes_on(device))
+    return PlainBackend(checkpoint.network, capacity, device), capacity
+
+
+def set_own_torch_threads(count: int) -> None:
+    """For the calling thread alone. PyTorch also makes the count the default of later threads, so that is put back."""
+    torch.get_num_threads()  # or this thread would still take up the default at its first operation
+    with ThreadPoolExecutor(1) as other_thread:
+        default = other_thread.submit(torch.get_num_threads).result()
+        torch.set_num_threads(count)
+        other_thread.submit(torch.set_num_threads, default).result()
+
+
+def open_engine(checkpoint: Checkpoint, config: EngineConfig, stats: Stats | None = None) -> Engine:
+    """Call it on the thread that will run the engine: it sets that thread's number of PyTorch threads."""
+    device = resolve_device(config.device)
+    threads = min(config.threads or sys.maxsize, usable_cores())
+    set_own_torch_threads(threads)
+    try:
+        backend, capacity = open_backend(config, checkpoint, device, threads)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise UserError(f"The {device} ran out of memory: lower `cache_tokens` or choose a smaller model.") from None
+    if not isinstance(backend, PlainBackend):  # PyTorch's threads would only spin, against the kernels' own
+        set_own_torch_threads(1)
+
+    prefix_tokens = config.prefix_tokens
+    if prefix_tokens is None:
+        prefix_tokens = CPU_PREFIX_TOKENS if device == "cpu" else capacity.pages * PAGE
+    model = ModelInfo(
+        name=checkpoint.name,
+        hub_id=checkpoint.hub_id,
+        context=checkpoint.network.config.context,
+        vocab_size=checkpoint.vocab_size,
+        vocabulary=checkpoint.vocabulary,
+        end_ids=checkpoint.end_ids,
+        sampling_defaults=checkpoint.sampling_defaults,
+        device=device,
+        backend=backend.description,
+        max_batch=capacity.slots,
+    )
+    return Engine(model, backend, Scheduler(capacity, model.context, pages_for(prefix_tokens)), stats)

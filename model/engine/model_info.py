@@ -1,0 +1,86 @@
+"""What a client has to know about the engine's model: its limits, and the way between text and token ids."""
+
+from functools import cached_property
+
+from msgspec import Struct
+
+from model.errors import ParameterError, UserError
+from model.tokenizers.tokenizer import Tokenizer
+from model.tokenizers.vocabulary import Vocabulary
+
+
+class ModelInfo(Struct, kw_only=True, dict=True):
+    """The fields can travel to another process. The rest is derived there, on first use."""
+
+    name: str
+    hub_id: str | None
+    context: int
+    vocab_size: int
+    vocabulary: Vocabulary | None
+    end_ids: tuple[int, ...]
+    sampling_defaults: dict[str, int | float]  # the checkpoint's own
+    device: str
+    backend: str
+    max_batch: int
+
+    def __repr__(self) -> str:
+        return f"<{self.name} on {self.device} ({self.backend})>"
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return Tokenizer(self.vocabulary) if self.vocabulary else None
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        return self.tokenizer.special_ids if self.tokenizer else frozenset()
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        """Each token's bytes."""
+        return self.tokenizer.pieces if self.tokenizer else [b""] * self.vocab_size
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """Each token's text. A part of a character reads as U+FFFD."""
+        return [piece.decode(errors="replace") for piece in self.pieces]
+
+    @cached_property
+    def token_names(self) -> list[str]:
+        """A different name for each token: its text, or as OpenAI writes a part of a character, `bytes:\\xf0\\x9f`."""
+        names: dict[str, None] = {}
+        for id, (piece, text) in enumerate(zip(self.pieces, self.texts, strict=True)):
+            name = text if text.encode() == piece else "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+            names[name if name and name not in names else f"token_id:{id}"] = None
+        return list(names)
+
+    @cached_property
+    def piece_values(self) -> list[tuple[int, ...]]:
+        """Each token's bytes as numbers, which JSON can hold."""
+        return [tuple(piece) for piece in self.pieces]
+
+    @cached_property
+    def longest_piece(self) -> int:
+        return max(map(len, self.pieces))
+
+    def require_tokenizer(self, field: str) -> Tokenizer:
+        if self.tokenizer is None:
+            message = (
+                f"`{field}` needs a tokenizer, and this model has none: use token ids, or load it with `tokenizer`."
+            )
+            raise ParameterError(message, field)
+        return self.tokenizer
+
+    def encode(self, text: str, field: str) -> list[int]:
+        tokenizer = self.require_tokenizer(field)
+        try:
+            return tokenizer.encode(text)
+        except UserError as error:
+            raise ParameterError(f"`{field}` cannot be tokenized. {error}", field) from None
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids) if self.tokenizer else ""
+
+    def check_ids(self, ids: list[int], field: str) -> None:
+        """Every id passes through here on its way to a kernel, where a bad one would be read out of bounds."""
+        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
+            raise ParameterError(f"`{field}` holds a token id outside 0 to {self.vocab_size - 1}.", field)

@@ -1,0 +1,169 @@
+"""From prompts and options to a `Request`. Whatever depends on the model or on the limits is checked here."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from model import limits
+from model.engine.model_info import ModelInfo
+from model.engine.request import Prompt, Request
+from model.engine.windows import kept_length, sliding_length
+from model.errors import ContextLengthError, ParameterError
+from model.sampling_params import FIT_THE_CONTEXT, RANDOM_SEED, SamplingParams
+
+TOO_LONG_ADVICE = "shorten it, or set `truncate_prompt_tokens` or `sliding_window`"
+
+
+def prepare(
+    prompts: Sequence[str | list[int]],
+    params: SamplingParams,
+    model: ModelInfo,
+    *,
+    streamed: bool = False,
+    tenant: bytes = b"",
+) -> Request:
+    _check_combinations(params, len(prompts), streamed)
+    _check_against_model(params, model)
+    request = Request(prompts=[], params=_resolve(params, model), tenant=tenant + params.cache_salt.encode())
+    for index, prompt in enumerate(prompts):
+        with naming_prompt(index, len(prompts)):
+            ids = _fit(_tokenize(prompt, params, model), params, model.context)
+            request.prompts.append(_to_prompt(ids, params, model))
+        request.prompt_tokens += len(ids) or 1
+        if request.prompt_tokens > limits.TOKENS:  # refused below, without tokenizing the rest
+            break
+    _check_size(size_of(request, model.context))
+    return request
+
+
+@contextmanager
+def naming_prompt(index: int, count: int) -> Iterator[None]:
+    """Makes an error say which prompt of a list it is about."""
+    try:
+        yield
+    except ParameterError as error:
+        if count == 1:
+            raise
+        raise type(error)(str(error).replace("`prompt`", f"`prompt[{index}]`", 1), error.param) from None
+
+
+def _check_combinations(params: SamplingParams, prompts: int, streamed: bool) -> None:
+    samples = params.best_of or params.n
+    if samples < params.n or (samples > params.n and streamed):
+        raise ParameterError("`best_of` cannot be less than `n`, nor more than `n` in a stream.", "best_of")
+    if not 0 < prompts <= limits.PROMPTS:
+        raise ParameterError(f"`prompt` should hold 1 to {limits.PROMPTS} prompts.", "prompt")
+    if prompts * samples > limits.SEQUENCES:
+        raise ParameterError(f"The prompts times `n` come to more than {limits.SEQUENCES}: split the request.", "n")
+    if params.token_healing and params.echo:
+        raise ParameterError("`token_healing` changes the prompt's tokens, so they cannot be echoed.", "token_healing")
+    if params.sliding_window and params.max_tokens > limits.SLIDING_TOKENS:
+        raise ParameterError(
+            f"`max_tokens` can be at most {limits.SLIDING_TOKENS} with a sliding window.", "max_tokens"
+        )
+    if params.min_tokens > params.max_tokens:
+        raise ParameterError(f"`min_tokens` is more than `max_tokens` ({params.max_tokens}).", "min_tokens")
+    if params.truncate_prompt_tokens == 0:
+        raise ParameterError("`truncate_prompt_tokens` cannot be 0.", "truncate_prompt_tokens")
+
+
+def _check_against_model(params: SamplingParams, model: ModelInfo) -> None:
+    if params.stop:
+        model.require_tokenizer("stop")
+    if params.token_healing:
+        model.require_tokenizer("token_healing")
+    model.check_ids(list(params.logit_bias), "logit_bias")
+    model.check_ids(params.stop_token_ids, "stop_token_ids")
+
+
+def _resolve(params: SamplingParams, model: ModelInfo) -> SamplingParams:
+    """Fills in the checkpoint's defaults and the seed, and cuts numbers down to the most that can make a difference."""
+    values = model.sampling_defaults | params.given()
+    if params.seed == RANDOM_SEED:
+        values["seed"] = secrets.randbits(32)
+    if not params.sliding_window:
+        values["max_tokens"] = min(params.max_tokens, model.context)
+    if not 0 <= values.get("top_k", 0) < model.vocab_size:
+        values["top_k"] = 0
+    return SamplingParams.unchecked(values)
+
+
+def _tokenize(prompt: str | list[int], params: SamplingParams, model: ModelInfo) -> list[int]:
+    if not isinstance(prompt, str):
+        model.check_ids(prompt, "prompt")
+        return prompt
+    may_be_cut = params.truncate_prompt_tokens or params.sliding_window
+    if not may_be_cut and model.tokenizer and len(prompt) > model.context * model.longest_piece:
+        message = f"`prompt` has {len(prompt)} characters, far over {model.context} tokens: {TOO_LONG_ADVICE}."
+        raise ContextLengthError(message, "prompt")
+    return model.encode(prompt, "prompt")
+
+
+def _fit(ids: list[int], params: SamplingParams, context: int) -> list[int]:
+    """A prompt is cut only if the request says so. Otherwise it is refused if it leaves no room for a token."""
+    keep = params.truncate_prompt_tokens
+    if keep == FIT_THE_CONTEXT:
+        keep = None if params.sliding_window else context - params.max_tokens
+    if keep is not None:
+        if keep < 1:
+            message = "`truncate_prompt_tokens` -1 would leave no prompt: `max_tokens` fills the context."
+            raise ParameterError(message, "truncate_prompt_tokens")
+        ids = ids[:keep] if params.truncation_side == "right" else ids[-keep:]
+
+    if params.sliding_window:
+        will_slide = len(ids) >= sliding_length(context) if params.max_tokens else len(ids) > context
+        return ids[-kept_length(context) :] if will_slide and not params.echo else ids
+    if len(ids) + min(params.max_tokens, 1) > context:
+        message = (
+            f"`prompt` has {len(ids)} tokens, which leaves no room in the context of {context}: {TOO_LONG_ADVICE}."
+        )
+        raise ContextLengthError(message, "prompt")
+    return ids
+
+
+def _to_prompt(ids: list[int], params: SamplingParams, model: ModelInfo) -> Prompt:
+    """An empty prompt starts from the end-of-text token."""
+    start = model.tokenizer.eos_id if model.tokenizer else None
+    healed = b""
+    if params.token_healing and ids and ids[-1] not in model.special_ids and (len(ids) > 1 or start is not None):
+        healed = model.pieces[ids[-1]]
+        ids = ids[:-1]
+    if ids:
+        return Prompt(ids, healed=healed)
+    if start is None:
+        raise ParameterError("`prompt` is empty, and this model has no end-of-text token to start from.", "prompt")
+    return Prompt([start], added=1, healed=healed)
+
+
+class RequestSize(NamedTuple):
+    """The most that a request can come to."""
+
+    sequences: int
+    read: int  # tokens
+    written: int
+    entries: int  # log-probabilities in the reply
+
+
+def size_of(request: Request, context: int) -> RequestSize:
+    params = request.params
+    read = written = 0
+    for prompt in request.prompts:
+        room = params.max_tokens if params.sliding_window else context - len(prompt.tokens)
+        read += len(prompt.tokens)
+        written += request.samples * min(params.max_tokens, room)
+    entries = 0
+    if request.logprobs is not None:
+        entries += written * (1 + request.logprobs)
+    if request.prompt_logprobs is not None:
+        entries += request.samples * read * (1 + request.prompt_logprobs)
+    return RequestSize(len(request.prompts) * request.samples, read, written, entries)
+
+
+def _check_size(size: RequestSize) -> None:
+    if size.read + size.written > limits.TOKENS:
+        message = f"The prompts and `max_tokens` come to over {limits.TOKENS} tokens, which is the limit."
+        raise ParameterError(f"{message} Split the request.", "max_tokens")
+    if size.entries > limits.ENTRIES:
+        message = f"`logprobs` would come to {size.entries} entries; the limit is {limits.ENTRIES}."
+        raise ParameterError(f"{message} Split the request.", "logprobs")

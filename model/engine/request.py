@@ -1,0 +1,67 @@
+"""What a client gives the engine, and what it gets back. All of it can travel between processes as MessagePack."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from model.sampling_params import SamplingParams
+
+
+class Prompt(Struct, omit_defaults=True):
+    tokens: list[int]  # what the engine reads
+    added: int = 0  # how many of the first tokens are start tokens, which the user did not write
+    healed: bytes = b""  # what token healing took off the end: the first new token has to begin with it
+    score_from: int = 1  # the first position whose log-probability is wanted, if the prompt's are
+
+
+class Request(Struct, tag=True, kw_only=True):
+    """A request that `prepare` has checked. The engine trusts all of it."""
+
+    id: int = 0  # its sequences, `samples` for each prompt in turn, are numbered from here on
+    prompts: list[Prompt]
+    params: SamplingParams
+    prompt_tokens: int = 0  # as reported in the usage
+    tenant: bytes = b""  # only requests of the same tenant share cached prefixes
+
+    @property
+    def samples(self) -> int:
+        """The continuations to draw for each prompt."""
+        return self.params.best_of or self.params.n
+
+    @property
+    def logprobs(self) -> int | None:
+        """The alternatives to score each new token with, or None for no scores. Choosing the best takes scores."""
+        if self.params.logprobs is None and self.samples > self.params.n:
+            return 0
+        return self.params.logprobs
+
+    @property
+    def prompt_logprobs(self) -> int | None:
+        """The same for the prompt's tokens."""
+        return self.params.logprobs if self.params.echo else None
+
+
+class Cancel(Struct, tag=True):
+    ids: list[int]  # of sequences
+
+
+class Logprobs(Struct, array_like=True, gc=False):
+    """A token's log-probability, and the likeliest tokens in its place, before any option has changed them."""
+
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+Ending = Literal["length", "eos", "not_finite"]
+
+
+class StepOutput(Struct, omit_defaults=True):
+    """All that one step did for one client. Each entry comes with the id of its sequence."""
+
+    ids: list[int] = []
+    tokens: list[int] = []  # one for each of `ids`
+    logprobs: list[tuple[int, Logprobs]] = []
+    prompt_logprobs: list[tuple[int, Logprobs]] = []
+    endings: list[tuple[int, Ending]] = []  # they come after the tokens
+    refused: list[int] = []  # the ids of requests that found the queue full

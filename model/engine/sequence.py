@@ -1,0 +1,112 @@
+"""A sequence: one continuation of one prompt, from its arrival in the engine to its end."""
+
+import hashlib
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from model.backends.step import Ints
+from model.engine.request import Prompt, Request
+from model.engine.windows import kept_length, scoring_spans, sliding_length
+
+PROMPT_TOKENS_PER_DRAW = 4  # about this many tokens of a prompt take as long to read as one new token takes to draw
+
+
+class Window(NamedTuple):
+    """The tokens that a sequence reads when it is admitted."""
+
+    tokens: Ints
+    score_from: int | None = None  # the first position whose log-probability is wanted
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Sequence:
+    client: int
+    id: int
+    request: Request  # without its prompts
+    window: Window
+    later_windows: list[Window]  # a long prompt is scored in several, and tokens are drawn only after the last
+    healed: bytes
+    key: int  # the random bits of its seed and its number among the samples
+    leader: "Sequence | None"  # the first sample of the same prompt
+    work: int  # an estimate for its whole request, in drawn tokens
+    queued_at: float
+    admitted_at: float | None = None  # the first time
+    generated: int = 0  # tokens drawn before this window was made
+    dropped: int = 0  # tokens that have slid out of the window
+    preempted: bool = False  # since it last ran
+    slot: int | None = None
+    pages: list[int] = field(default_factory=list)
+
+    @property
+    def remaining(self) -> int:
+        """The tokens still to draw after this window."""
+        return 0 if self.later_windows else self.request.params.max_tokens - self.generated
+
+    def final_position(self, context: int) -> int:
+        """Where the last token will stand before it ends, or goes on with another window."""
+        slides = self.remaining and self.request.params.sliding_window
+        return min(len(self.window.tokens) + self.remaining, sliding_length(context) if slides else context) - 1
+
+    def resume_from(self, tokens: Ints, keep: int) -> None:
+        """`tokens` are its window and those drawn since. The newest `keep` of them become its next window."""
+        self.generated += len(tokens) - len(self.window.tokens)
+        self.dropped += len(tokens) - keep
+        self.window = Window(tokens[-keep:].copy())
+        self.healed = b""
+        self.leader = None
+
+
+def sequences_of(client: int, request: Request, context: int) -> Iterator[Sequence]:
+    """A prompt gives the same samples in a list as alone. Only if it stands there twice do its samples count on."""
+    prompts = request.prompts
+    request = Request(id=request.id, prompts=[], params=request.params, tenant=request.tenant)  # arrays are smaller
+    read = sum(len(prompt.tokens) for prompt in prompts)
+    work = 1 + read // PROMPT_TOKENS_PER_DRAW + len(prompts) * request.samples * request.params.max_tokens
+    now = time.monotonic()
+    drawn_before: Counter[tuple[bytes, bytes]] = Counter()
+    for number, prompt in enumerate(prompts):
+        tokens = np.array(prompt.tokens, np.int32)
+        text = (tokens.tobytes(), prompt.healed)
+        leader = None
+        for sample in range(request.samples):
+            scored = request.prompt_logprobs is not None and leader is None
+            window, *later_windows = _windows_of(prompt, tokens, scored, request, context)
+            sequence = Sequence(
+                client=client,
+                id=request.id + number * request.samples + sample,
+                request=request,
+                window=window,
+                later_windows=later_windows,
+                healed=prompt.healed,
+                key=_random_key(request.params.seed, drawn_before[text] + sample),
+                leader=leader,
+                work=work,
+                queued_at=now,
+            )
+            leader = leader or sequence
+            yield sequence
+        drawn_before[text] += request.samples
+
+
+def _random_key(seed: int, sample: int) -> int:
+    digest = hashlib.blake2b(b"%d,%d" % (seed, sample), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def _windows_of(prompt: Prompt, tokens: Ints, scored: bool, request: Request, context: int) -> list[Window]:
+    """Usually one. A prompt that is too long for that is scored whole, and then continued from its newest half."""
+    params = request.params
+    slides_at_once = params.sliding_window and params.max_tokens and len(tokens) >= sliding_length(context)
+    if len(tokens) <= context and not slides_at_once:
+        return [Window(tokens, prompt.score_from if scored and prompt.score_from < len(tokens) else None)]
+    length = sliding_length(context)
+    spans = scoring_spans(len(tokens), length, stride=max(length // 2, 1)) if scored else ()
+    windows = [Window(tokens[span.start : span.end], span.first_scored - span.start) for span in spans]
+    if params.max_tokens or not windows:
+        windows.append(Window(tokens[-kept_length(context) :]))
+    return windows

@@ -1,0 +1,32 @@
+"""How a text that is longer than the context is read: in windows."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+# A model that never saw its last positions in training writes nonsense there: distilgpt2 nearly always ends the text.
+UNUSED_POSITIONS = 8
+
+
+def sliding_length(context: int) -> int:
+    """The length at which a text with a sliding window is cut down to `kept_length`."""
+    return context - min(UNUSED_POSITIONS, context // 8)
+
+
+def kept_length(context: int) -> int:
+    return max(context // 2, 1)
+
+
+class Span(NamedTuple):
+    start: int
+    first_scored: int
+    end: int
+
+
+def scoring_spans(length: int, context: int, stride: int) -> Iterator[Span]:
+    """Windows that begin `stride` apart. No token is scored twice, and nothing predicts the first of a window."""
+    scored_to = 0
+    for start in range(0, length, stride):
+        span = Span(start, first_scored=max(scored_to, start + 1), end=min(start + context, length))
+        if span.first_scored < span.end:
+            yield span
+        scored_to = span.end

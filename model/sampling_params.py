@@ -1,0 +1,119 @@
+"""Every option of a generation, once: its name, type, range, default and help.
+
+The library, the HTTP dialects, /docs and the command line all read this class. Importing it does not import torch.
+"""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from model import limits
+from model.validation import Items, Text, Validated, expecting, whole_characters
+
+RANDOM_SEED = -1
+FIT_THE_CONTEXT = -1  # as `truncate_prompt_tokens`
+
+
+def _with_integer_keys(biases: Any) -> Any:
+    """JSON can only write an id as a string."""
+    if not isinstance(biases, dict):
+        return biases
+    if len(biases) > limits.BIASES:
+        raise ValueError(f"it should have at most {limits.BIASES} entries")
+    return {int(id) if re.fullmatch(r"-?[0-9]{1,18}", str(id)) else id: bias for id, bias in biases.items()}
+
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Count = Annotated[int, Field(ge=0, le=2**63 - 1)]
+ChoiceCount = Annotated[int, Field(ge=1, le=limits.CHOICES)]
+AlternativeCount = Annotated[int, Field(ge=0, le=limits.ALTERNATIVES)]
+Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH), AfterValidator(whole_characters)]
+Stops = Annotated[
+    Stop | Annotated[Items[Stop], Field(max_length=limits.STOPS)],
+    expecting(f"a string of 1 to {limits.STOP_LENGTH} characters, or a list of at most {limits.STOPS} of them"),
+]
+Biases = Annotated[
+    dict[int, Annotated[float, Field(ge=-100, le=100)]],
+    BeforeValidator(_with_integer_keys),
+    expecting("a map from token ids to numbers between -100 and 100"),
+]
+
+
+class SamplingParams(Validated):
+    """How to continue a prompt. `max_new_tokens` is another name for `max_tokens`."""
+
+    aliases: ClassVar = {"max_new_tokens": "max_tokens"}
+
+    # How much to write.
+    max_tokens: Count = Field(
+        default=64, description="The most tokens to generate. The context's edge ends the text too."
+    )
+    min_tokens: Count = Field(default=0, description="Nothing stops the text before it has this many tokens.")
+    stop: Stops = Field(default=[], description="The text ends where one of these first appears.")
+    stop_token_ids: Items[int] = Field(
+        default=[], max_length=limits.STOPS, description="The text ends at one of these ids."
+    )
+    ignore_eos: bool = Field(default=False, description="Go on past the end-of-text token.")
+    sliding_window: bool = Field(default=False, description="Go on past the context, by rereading its newest half.")
+
+    # How to draw a token.
+    temperature: float = Field(default=1.0, ge=0, le=100, description="0 always takes the likeliest token.")
+    top_k: int = Field(default=0, ge=-1, description="Draw from the k likeliest tokens. 0 and -1 are off.")
+    top_p: Fraction = Field(default=1.0, description="Draw from the likeliest tokens that hold this much probability.")
+    min_p: Fraction = Field(
+        default=0.0, description="Drop tokens with less than this share of the likeliest's probability."
+    )
+    typical_p: Fraction = Field(
+        default=1.0, description="Draw from the most typical tokens that hold this much probability."
+    )
+    seed: int = Field(
+        default=RANDOM_SEED, ge=-(2**63), lt=2**64, description="The same seed gives the same text. -1 draws one."
+    )
+
+    # Changes to the logits before the draw.
+    logit_bias: Biases = Field(default={}, description="Added to the logits of these token ids.")
+    repetition_penalty: float = Field(
+        default=1.0, ge=0.01, le=100, description="Above 1, makes any token seen so far less likely."
+    )
+    presence_penalty: Penalty = Field(default=0.0, description="Taken from the logit of each token already generated.")
+    frequency_penalty: Penalty = Field(
+        default=0.0, description="Taken from a token's logit each time that it is generated."
+    )
+    no_repeat_ngram_size: Count = Field(default=0, description="No run of this many tokens comes twice. 0 is off.")
+
+    # How to read the prompt.
+    token_healing: bool = Field(
+        default=False, description="Redraw the prompt's last token, as any token that begins with it."
+    )
+    truncate_prompt_tokens: int | None = Field(
+        default=None,
+        ge=-1,
+        lt=2**63,
+        description="Cut the prompt to this many tokens. -1 cuts it until max_tokens fit.",
+    )
+    truncation_side: Literal["left", "right"] = Field(default="left", description="The end that truncation cuts off.")
+    cache_salt: Text = Field(
+        default="", max_length=1024, description="Prefixes are reused only among requests with this salt."
+    )
+
+    # What to return.
+    n: ChoiceCount = Field(default=1, description="Continuations of each prompt.")
+    best_of: ChoiceCount | None = Field(
+        default=None, description="Draw this many continuations, and return the n likeliest."
+    )
+    logprobs: AlternativeCount | None = Field(
+        default=None, description="Score each token, with this many alternatives."
+    )
+    echo: bool = Field(default=False, description="Put the prompt before the text. With logprobs, score it too.")
+    include_stop_str_in_output: bool = Field(default=False, description="Keep the stop string in the text.")
+    skip_special_tokens: bool = Field(default=True, description="Leave special tokens out of the text.")
+
+    @staticmethod
+    def unchecked(values: dict[str, Any]) -> "SamplingParams":
+        """For values that have been validated before. It is several times quicker than the constructor."""
+        return _DEFAULTS.model_copy(update=values)
+
+
+_DEFAULTS = SamplingParams.model_construct()
