@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgspec
+
 from model.errors import UserError
 from model.files import Folder
 from model.tokenizers.byte_level import GPT2_TOKENS
@@ -48,8 +50,11 @@ def end_ids(configs: Iterable[Mapping[str, Any]], vocabulary: Vocabulary | None,
     ids = [] if vocabulary is None else [vocabulary.eos_id]
     for config in configs:
         stated = config.get("eos_token_id")
-        ids += stated if isinstance(stated, list) else [stated]
-    usable = [index for index in ids if type(index) is int and 0 <= index < vocab_size]
+        try:
+            ids += msgspec.convert(stated if isinstance(stated, list) else [stated], list[int | None], strict=False)
+        except msgspec.ValidationError:
+            raise UserError(f"The model's eos_token_id is {stated!r:.40}: make it an id, or a list of ids.") from None
+    usable = [index for index in ids if index is not None and 0 <= index < vocab_size]
     return tuple(index for index in dict.fromkeys(usable) if not _is_leftover_default(index, vocabulary))
 
 
@@ -69,7 +74,7 @@ def sampling_defaults(config: Mapping[str, Any], origin: str) -> dict[str, float
             continue
         if type(value) not in (int, float) or not math.isfinite(value):
             raise UserError(f"The {GENERATION_CONFIG} of {origin} gives {theirs} as {value!r}: make it a number.")
-        defaults[ours] = value
+        defaults[ours] = int(value) if value == int(value) else value  # some tools write 40 as 40.0
     if config.get("do_sample") is False:
         defaults["temperature"] = 0.0
     if ignored := [name for name, off in _NOT_APPLIED.items() if config.get(name) not in (None, off)]:

@@ -37,14 +37,19 @@ def choose_column(rows: Sequence[Row], column: str | None) -> str:
     if not candidates:
         raise UserError(f"{file} has no column of text among {listed(names)}: give the one to read as `column`.")
     prose = [name for name in candidates if fmean(map(_count_words, strings[name])) >= _PROSE_WORDS]
-    has_nested_text = any(isinstance(value, list | dict) for row in rows for value in row.fields.values())
-    if len(candidates) == 1 and (prose or not has_nested_text):
+    if len(candidates) == 1 and (prose or not _may_be_a_label(strings[candidates[0]], rows)):
         return candidates[0]
     if len(prose) != 1:
         raise UserError(f"{file} has no column called text: give one of {listed(prose or candidates)} as `column`.")
     message = "Reading the column %r of %s, the only one with sentences in it."
     logging.getLogger("gpt2").warning(message, prose[0], file)
     return prose[0]
+
+
+def _may_be_a_label(values: list[str], rows: Sequence[Row]) -> bool:
+    """Whether short values repeat as classes do, or stand beside a list or object that may hold the real text."""
+    has_nested_values = any(isinstance(value, list | dict) for row in rows for value in row.fields.values())
+    return has_nested_values or (len(rows[0].fields) > 1 and 2 * len(set(values)) <= len(values))
 
 
 def listed(names: Sequence[str]) -> str:

@@ -123,7 +123,7 @@ def _refuse_what_is_not_text(head: bytes, name: str) -> None:
         if re.match(magic, head):
             raise UserError(f"{name} {complaint}.")
     if b"\0" in head and not head.startswith(PARQUET):
-        raise UserError(f"{name} holds NUL bytes, so it is UTF-16 or not text at all: save it as UTF-8.")
+        raise UserError(f"{name} holds NUL bytes, so it is UTF-16, damaged or not text: save it as UTF-8 without them.")
 
 
 class _Replay(io.RawIOBase):

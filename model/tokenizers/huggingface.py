@@ -76,7 +76,12 @@ def write(vocabulary: Vocabulary, folder: Path) -> None:
 
 def _contents(path: Path, usual_name: str) -> bytes:
     """Text loses the byte-order mark and the line ends that an editor on Windows gives it."""
-    return read_bytes(path) if usual_name in SENTENCEPIECE else read_text(path).encode()
+    if usual_name in SENTENCEPIECE:
+        return read_bytes(path)
+    text = read_text(path)
+    if usual_name == "merges.txt":  # in which the library allows no blank line or stray space
+        text = "\n".join(filter(None, (line.strip(" \t") for line in text.split("\n"))))
+    return text.encode()
 
 
 def _model_settings(folder: Folder) -> dict[str, str]:

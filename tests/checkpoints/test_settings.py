@@ -32,7 +32,12 @@ def write_generation_config(folder, **values):
 
 @pytest.mark.parametrize(
     ("in_config", "in_generation_config", "end_ids"),
-    [(None, None, (50256,)), (198, None, (50256, 198)), (50256, [13, 50256, 0], (50256, 13, 0)), (-1, 10**6, (50256,))],
+    [
+        (None, None, (50256,)),
+        (198, None, (50256, 198)),
+        (50256, [13.0, 50256, 0], (50256, 13, 0)),
+        (-1, 10**6, (50256,)),
+    ],
 )
 def test_every_stated_end_id_ends_a_text(in_config, in_generation_config, end_ids, tmp_path):
     write_generation_config(save_tiny(tmp_path, 50257, eos_token_id=in_config), eos_token_id=in_generation_config)

@@ -105,7 +105,8 @@ def test_a_character_that_a_bpe_lacks_is_refused_and_not_dropped(tmp_path):
 def test_openais_names_for_the_pair_of_files(small):
     expected = read_vocabulary(small)
     (small / "vocab.json").rename(small / "encoder.json")
-    (small / "merges.txt").rename(small / "vocab.bpe")
+    merges = (small / "merges.txt").rename(small / "vocab.bpe")
+    merges.write_text(merges.read_text().replace("\n", " \n") + "\n\n")  # as an editor may leave it
     assert read_vocabulary(small) == expected
 
 

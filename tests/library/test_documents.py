@@ -190,6 +190,7 @@ PAIRS = "prompt,reply\nHow are you today?,I am very well.\n"
         ("a.jsonl", '{"id": "abc", "messages": [{"content": "Hi"}]}', None, "no column called text"),
         ("a.csv", PAIRS, None, "one of 'prompt', 'reply' as `column`"),
         ("a.csv", PAIRS, "answer", "no column 'answer': give one of 'prompt', 'reply'"),
+        ("a.jsonl", '{"id": 1, "label": "good"}' * 3, None, "no column called text"),
         ("a.csv", "a,b\n1,2\n", None, "no column of text"),
         ("a.csv", "text,text\na,b\n", None, "several columns"),
         ("a.csv", as_csv(TABLE[1:]), None, "row of column names"),
