@@ -118,7 +118,7 @@ def test_tuning_saves_a_table_that_the_back_end_finds(device, monkeypatch, capsy
     if device == "cpu":
         monkeypatch.setattr(tune, "seconds_for", lambda _: 1)
     path = tune.tune(["tiny"], device)
-    assert re.search(r"up to 16 rows\nTuning tiny .* 100% .* 4/4", capsys.readouterr().err)
+    assert re.search(r"0/4.*4/4", capsys.readouterr().err)
     network = random_network(**TINY)
     backend = CudaBackend(network, capacity_for(network)[0], device)
     assert path == saved_path(backend.card)

@@ -5,6 +5,7 @@ would stay in the L2 cache, and it would not overlap its neighbours.
 """
 
 import itertools
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -14,8 +15,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from torch import nn
 from triton.runtime.errors import OutOfResources
 
@@ -26,6 +25,9 @@ from model.backends.cuda.tilings import Product, Table, Tiling, default_tiling, 
 from model.backends.step import Capacity, Draws, Step, pages_for
 from model.networks.config import Config
 from model.networks.gpt2 import GPT
+from model.progress import progress_bar
+
+log = logging.getLogger("gpt2")
 
 SLOTS = 256
 ROWS = 2048
@@ -124,19 +126,17 @@ def tune(sizes: list[str], device: str = "cuda") -> Path:
     path = saved_path(identify_card(torch.device(device)))
     saved = read_table(path)
     for size, config in zip(sizes, configs, strict=True):
-        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
-            task = progress.add_task(f"Tuning {size}", total=None)
-            # Random weights do the same work, and this many layers are enough to overflow the L2 cache.
-            network = GPT(replace(config, layers=12 if config.width < 1024 else 6))
-            capacity = Capacity(slots=SLOTS, rows=ROWS, picks=SLOTS, pages=SLOTS, vocab_size=config.vocab_size)
-            backend = CudaBackend(network, capacity, device, table={})
-            spaces = [search_space(backend, graphs.inputs) for graphs in backend.graphs]
-            progress.update(task, total=sum(len(tilings) for space in spaces for tilings in space.values()))
-            table: Table = {}
+        log.info("Tuning for %s. Each tiling is compiled and timed in turn.", size)
+        # Random weights do the same work, and this many layers are enough to overflow the L2 cache.
+        network = GPT(replace(config, layers=12 if config.width < 1024 else 6))
+        capacity = Capacity(slots=SLOTS, rows=ROWS, picks=SLOTS, pages=SLOTS, vocab_size=config.vocab_size)
+        backend = CudaBackend(network, capacity, device, table={})
+        spaces = [search_space(backend, graphs.inputs) for graphs in backend.graphs]
+        trials = sum(len(tilings) for space in spaces for tilings in space.values())
+        table: Table = {}
+        with progress_bar(trials, "tiling", shown=True) as advance:
             for graphs in backend.graphs:
-                # A log file gets these lines, and the bar only when it is complete.
-                progress.console.print(f"Tuning {size} for steps of up to {graphs.inputs.rows} rows")
-                tune_bucket(backend, graphs.inputs, table, partial(progress.advance, task))
+                tune_bucket(backend, graphs.inputs, table, partial(advance, 1))
         saved |= table
         write_table(path, saved)
     return path
