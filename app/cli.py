@@ -134,9 +134,10 @@ def bench(settings: BenchSettings) -> None:
 @command
 def tune(sizes: Annotated[list[str] | None, Argument(help="Such as gpt2-xl.", show_default="gpt2")] = None) -> None:
     """Find the fastest kernel tilings for this CUDA card, and save them for `serve`."""
-    from model.backends.choose import resolve_device
+    from model.backends.devices import device_problem
 
-    resolve_device("cuda")
+    if problem := device_problem("cuda"):
+        raise UserError(f"{problem}.")
     from model.backends.cuda.tune import tune
 
     print(f"Saved {tune(sizes or ['gpt2'])}")

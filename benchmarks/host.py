@@ -14,9 +14,9 @@ import torch
 from app import cli
 from app.commands.load import WORKLOADS, Target, measure
 from benchmarks.common import TEXT, Table, processes, serving
+from model.backends import choose
 from model.backends.base import Backend
 from model.backends.step import Capacity, Ints, Step
-from model.engine import loader
 
 FLAGS = "--device=cpu", "--max-batch=256", "--step-tokens=2048", "--cache-tokens=131072", "--prefix-tokens=131072"
 
@@ -71,5 +71,5 @@ def run() -> Table:
 
 
 if __name__ == "__main__":
-    loader.open_kernels = IdleBackend  # type: ignore[attr-defined,assignment]
+    choose.open_kernels = IdleBackend  # type: ignore[assignment]
     cli.main()

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from app.settings import ModelSettings
 from model import hub
-from model.backends.base import Backend
-from model.backends.choose import lone_step, mean_kl
 from model.backends.plain import PlainBackend
+from model.backends.probe import logits_in_pieces, mean_kl
 from model.checkpoints import Checkpoint, open_checkpoint, save_folder
 from model.engine.config import EngineConfig
 from model.engine.loader import open_engine
@@ -21,7 +20,8 @@ from model.networks.gpt2 import GPT
 from model.tokenizers.tokenizer import Tokenizer
 
 TOKENS = 256
-KL_LIMIT, INT8_KL_LIMIT = 5e-5, 2e-3
+KL_LIMIT = 5e-5
+INT8_KL_LIMIT = 2e-3
 
 
 def sample_tokens(checkpoint: Checkpoint) -> list[int]:
@@ -45,11 +45,6 @@ def reference_logits(settings: ModelSettings, checkpoint: Checkpoint, tokens: li
         return logits
 
 
-def logits_in_pieces(backend: Backend, tokens: list[int], size: int, context: int) -> Tensor:
-    steps = (lone_step(tokens[start : start + size], start, context) for start in range(0, len(tokens), size))
-    return torch.cat([backend.forward(step).to("cpu", copy=True) for step in steps])
-
-
 @torch.no_grad()
 def check(settings: ModelSettings, config: EngineConfig) -> None:
     checkpoint = open_checkpoint(settings.model, config.heads, settings.tokenizer)
@@ -59,16 +54,18 @@ def check(settings: ModelSettings, config: EngineConfig) -> None:
     exact = reference_logits(settings, checkpoint, tokens)
     engine = open_engine(checkpoint, config.model_copy(update={"max_batch": 1, "step_tokens": TOKENS}))
     info = engine.model
-    whole, pieces = (logits_in_pieces(engine.backend, tokens, size, info.context) for size in (TOKENS, 7))
+    whole = logits_in_pieces(engine.backend, tokens, TOKENS, info.context)
+    pieces = logits_in_pieces(engine.backend, tokens, 7, info.context)
 
     limit = INT8_KL_LIMIT if config.weights == "int8" and info.device == "cpu" else KL_LIMIT
-    divergence, invariant = mean_kl(exact, whole), torch.equal(whole, pieces)
+    divergence = mean_kl(exact, whole)
+    invariant = torch.equal(whole, pieces)
     agreement = (whole.argmax(1) == exact.argmax(1)).float().mean()
     print(f"{info.name} on {info.device} ({info.backend}) against transformers {transformers.__version__} in fp32")
     print(f"  mean KL over {len(tokens)} tokens: {divergence:.1e} (limit {limit:.0e})")
     print(f"  same likeliest token: {agreement:.1%}")
     print(f"  same bits whole and in pieces: {'yes' if invariant else 'no'}")
-    if isinstance(engine.backend, PlainBackend) and not config.plain:
+    if isinstance(engine.backend, PlainBackend) and not config.plain and info.device != "mps":
         raise UserError("The fast kernels could not be used: the warning above says why.")
     if not (divergence < limit and invariant):
         raise UserError("The check failed: serve with --weights int16 or --plain, and please report this output.")

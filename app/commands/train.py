@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from app.settings import TrainSettings
-from model.backends.choose import resolve_device
+from model.backends.devices import resolve_device
 from model.errors import UserError
 from model.machine import usable_cores
 from model.tokenizers.tokenizer import Tokenizer

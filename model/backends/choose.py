@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 
 from model.backends.base import Backend
-from model.backends.devices import device_problem, free_bytes_on, resolve_device
+from model.backends.devices import device_problem, explaining_out_of_memory, free_bytes_on, resolve_device
 from model.backends.plain import PlainBackend
-from model.backends.probe import lone_step, mean_kl, probe
+from model.backends.probe import mean_kl, probe
 from model.backends.rebalance import rebalance
 from model.backends.step import Capacity
 from model.backends.weights import Network, convert_network
@@ -21,7 +21,7 @@ from model.machine import Weights
 from model.networks.bigram import Bigram
 from model.networks.gpt2 import GPT
 
-__all__ = ["lone_step", "mean_kl", "open_backend", "open_kernels", "resolve_device"]
+__all__ = ["mean_kl", "open_backend", "open_kernels"]
 
 log = logging.getLogger("gpt2")
 
@@ -66,7 +66,7 @@ def _interpreted(device: str) -> bool:
 
 def _open_on(device: str, network: GPT | Bigram, sizing: Sizing, plain: bool, threads: int, weights: Weights) -> Opened:
     actual = "cpu" if _interpreted(device) else device
-    try:
+    with explaining_out_of_memory(device):
         if isinstance(network, GPT) and device != "mps" and not plain:
             capacity = sizing(device, False, free_bytes_on(actual))
             if backend := open_kernels(network, capacity, device, threads, weights):
@@ -74,8 +74,6 @@ def _open_on(device: str, network: GPT | Bigram, sizing: Sizing, plain: bool, th
             gc.collect()  # what the kernels had allocated
         capacity = sizing(actual, True, free_bytes_on(actual))
         return Opened(open_plain(network, capacity, actual), capacity, actual)
-    except (MemoryError, torch.OutOfMemoryError):
-        raise UserError(f"The {device} ran out of memory: lower `cache_tokens` or choose a smaller model.") from None
 
 
 def open_kernels(network: GPT, capacity: Capacity, device: str, threads: int, weights: Weights) -> Backend | None:

@@ -3,6 +3,8 @@
 import logging
 import shutil
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -60,3 +62,11 @@ def free_bytes_on(device: str) -> int:
     if device == "mps":  # it shares the machine's memory
         return min(free_memory(), torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory())
     return free_memory()
+
+
+@contextmanager
+def explaining_out_of_memory(device: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise UserError(f"The {device} ran out of memory: lower `cache_tokens` or choose a smaller model.") from None

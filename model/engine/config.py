@@ -13,16 +13,17 @@ class BatchSize(NamedTuple):
     step_tokens: int
 
 
-# By back end. A step should be over in about a tenth of a second, even on two cores.
-DEFAULT_SIZES = {"cpu": BatchSize(64, 192), "cuda": BatchSize(256, 2048), "plain": BatchSize(16, 16)}
+# For the kernels and for plain PyTorch. A step should be over in about a tenth of a second, even on two cores.
+DEFAULT_SIZES = {"cpu": BatchSize(64, 192), "cuda": BatchSize(256, 2048)}
+PLAIN_SIZES = {"cpu": BatchSize(16, 128), "cuda": BatchSize(64, 1024), "mps": BatchSize(64, 256)}
 
 
 class EngineConfig(Validated):
     heads: int | None = Field(
         default=None, ge=1, description="Attention heads, for a checkpoint that does not record them."
     )
-    device: Literal["auto", "cpu", "cuda"] = Field(
-        default="auto", description="auto takes a CUDA card if there is one."
+    device: Literal["auto", "cpu", "cuda", "mps"] = Field(
+        default="auto", description="auto takes a CUDA card if one works. mps is an Apple GPU."
     )
     weights: Weights = Field(
         default="int12", description="How the CPU kernels store matrices. int8 trades accuracy for speed."

@@ -1,24 +1,23 @@
 """From a checkpoint to a ready engine: sizes the cache to the machine, and picks a back end."""
 
-import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from model.backends.base import Backend
-from model.backends.choose import open_kernels, resolve_device
+from model.backends.choose import open_backend
+from model.backends.devices import explaining_out_of_memory
 from model.backends.plain import PlainBackend
 from model.backends.step import PAGE, Capacity, pages_for
 from model.checkpoints import Checkpoint
-from model.engine.config import DEFAULT_SIZES, EngineConfig
+from model.engine.config import DEFAULT_SIZES, PLAIN_SIZES, EngineConfig
 from model.engine.engine import Engine
 from model.engine.model_info import ModelInfo
 from model.engine.scheduler import Scheduler
 from model.engine.stats import Stats
+from model.engine.warm_up import warm_up
 from model.errors import UserError
-from model.machine import free_memory, usable_cores
-from model.networks.gpt2 import GPT
+from model.machine import usable_cores
 
 CPU_PREFIX_TOKENS = 2048  # with these, a server of GPT-2 124M rests under 1 GB
 MOST_PICKS = 256  # rows of logits held at once, unless the batch is larger
@@ -27,7 +26,7 @@ MOST_PICKS = 256  # rows of logits held at once, unless the batch is larger
 def plan_capacity(config: EngineConfig, checkpoint: Checkpoint, device: str, free_bytes: int) -> Capacity:
     """Unless told otherwise, the cache takes at most half of the memory that the weights leave."""
     shape = checkpoint.network.config
-    usual = DEFAULT_SIZES["plain" if config.plain else device]
+    usual = (PLAIN_SIZES if config.plain else DEFAULT_SIZES)[device]
     slots = config.max_batch or min(usual.max_batch, config.step_tokens or usual.max_batch)
     rows = config.step_tokens or max(usual.step_tokens, slots)
     if rows < slots:
@@ -52,23 +51,6 @@ def plan_capacity(config: EngineConfig, checkpoint: Checkpoint, device: str, fre
     return Capacity(slots, rows, picks, pages, checkpoint.vocab_size)
 
 
-def free_bytes_on(device: str) -> int:
-    if device == "cpu":
-        return free_memory()
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info()[0]
-
-
-def open_backend(config: EngineConfig, checkpoint: Checkpoint, device: str, threads: int) -> tuple[Backend, Capacity]:
-    if isinstance(checkpoint.network, GPT) and not config.plain:
-        capacity = plan_capacity(config, checkpoint, device, free_bytes_on(device))
-        if backend := open_kernels(checkpoint.network, capacity, device, threads, config.weights):
-            return backend, capacity
-        gc.collect()  # what the kernels had allocated
-    capacity = plan_capacity(config.model_copy(update={"plain": True}), checkpoint, device, free_bytes_on(device))
-    return PlainBackend(checkpoint.network, capacity, device), capacity
-
-
 def set_own_torch_threads(count: int) -> None:
     """For the calling thread alone. PyTorch also makes the count the default of later threads, so that is put back."""
     torch.get_num_threads()  # or this thread would still take up the default at its first operation
@@ -80,14 +62,16 @@ def set_own_torch_threads(count: int) -> None:
 
 def open_engine(checkpoint: Checkpoint, config: EngineConfig, stats: Stats | None = None) -> Engine:
     """Call it on the thread that will run the engine: it sets that thread's number of PyTorch threads."""
-    device = resolve_device(config.device)
     threads = min(config.threads or sys.maxsize, usable_cores())
     set_own_torch_threads(threads)
-    try:
-        backend, capacity = open_backend(config, checkpoint, device, threads)
-    except (MemoryError, torch.OutOfMemoryError):
-        raise UserError(f"The {device} ran out of memory: lower `cache_tokens` or choose a smaller model.") from None
-    if not isinstance(backend, PlainBackend):  # PyTorch's threads would only spin, against the kernels' own
+
+    def sizing(device: str, plain: bool, free_bytes: int) -> Capacity:
+        return plan_capacity(config.model_copy(update={"plain": plain}), checkpoint, device, free_bytes)
+
+    backend, capacity, device = open_backend(
+        checkpoint.network, sizing, config.device, config.plain, threads, config.weights
+    )
+    if not (isinstance(backend, PlainBackend) and device == "cpu"):  # PyTorch's threads would only spin
         set_own_torch_threads(1)
 
     prefix_tokens = config.prefix_tokens
@@ -105,4 +89,9 @@ def open_engine(checkpoint: Checkpoint, config: EngineConfig, stats: Stats | Non
         backend=backend.description,
         max_batch=capacity.slots,
     )
-    return Engine(model, backend, Scheduler(capacity, model.context, pages_for(prefix_tokens)), stats)
+    engine = Engine(model, backend, Scheduler(capacity, model.context, pages_for(prefix_tokens)), stats)
+    if device != "cpu":
+        with explaining_out_of_memory(device):
+            for staging in engine.stagings:
+                warm_up(backend, staging, capacity, model.context)
+    return engine

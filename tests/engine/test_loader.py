@@ -1,5 +1,6 @@
 """Sizing, and the choice of a back end."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -8,8 +9,8 @@ from model.backends.cpu.backend import CpuBackend
 from model.backends.plain import PlainBackend
 from model.backends.step import Capacity
 from model.checkpoints import open_checkpoint
-from model.engine.config import EngineConfig
-from model.engine.loader import open_backend, plan_capacity
+from model.engine.config import DEFAULT_SIZES, PLAIN_SIZES, EngineConfig
+from model.engine.loader import open_engine, plan_capacity
 from model.errors import UserError
 from model.machine import free_memory, usable_cores
 from tests.steps import random_network
@@ -63,12 +64,16 @@ def test_free_memory_stays_within_a_containers_limit(tmp_path):
     assert free_memory(tmp_path) < 10**8
 
 
-def test_kernels_that_disagree_give_way_to_the_plain_back_end_with_its_own_sizes(gpt2, caplog):
+def test_kernels_that_cannot_be_used_give_way_to_the_plain_back_end_with_its_own_sizes(gpt2, caplog):
     network = random_network(vocab_size=50, context=16, width=32, layers=1, heads=2)
-    arguments = EngineConfig(), replace(gpt2, network=network, vocab_size=50), "cpu", 1
-    backend, capacity = open_backend(*arguments)
-    assert (type(backend), capacity.rows) == (CpuBackend, 192)
-    network.wte.weight *= 1e6  # beyond fp16
-    backend, capacity = open_backend(*arguments)
-    assert (type(backend), capacity.rows) == (PlainBackend, 16)
-    assert "differ from plain PyTorch" in caplog.text
+
+    def opened():
+        with ThreadPoolExecutor(1) as engine_thread:
+            checkpoint = replace(gpt2, network=network, vocab_size=50, end_ids=())
+            engine = engine_thread.submit(open_engine, checkpoint, EngineConfig(device="cpu")).result()
+        return type(engine.backend), engine.scheduler.capacity.rows
+
+    assert opened() == (CpuBackend, DEFAULT_SIZES["cpu"].step_tokens)
+    network.h[0].attn.c_attn.weight *= 1e9  # beyond fp16
+    assert opened() == (PlainBackend, PLAIN_SIZES["cpu"].step_tokens)
+    assert "too large for 16-bit numbers" in caplog.text

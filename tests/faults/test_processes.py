@@ -150,6 +150,7 @@ def test_streams_that_outlast_the_grace_period_end_with_an_error(serving):
 )
 def test_a_failed_start_says_what_to_do_in_one_line(flags, advice, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # with it, --device=cuda needs no card
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flags = [flag.replace("TAKEN", str(taken.getsockname()[1])) for flag in flags]
         run = subprocess.run([*COMMAND, "serve", "--port=0", *flags], capture_output=True, text=True, timeout=120)
