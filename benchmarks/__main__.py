@@ -4,7 +4,7 @@ import argparse
 import importlib
 import itertools
 
-SECTIONS = ["options", "interfaces", "latency", "startup", "library", "loading", "growth", "host", "soak"]
+SECTIONS = ["options", "interfaces", "latency", "startup", "library", "loading", "growth", "host", "processors", "soak"]
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from model.backends.base import Backend
 from model.backends.choose import open_backend
 from model.backends.devices import explaining_out_of_memory
 from model.backends.plain import PlainBackend
@@ -60,6 +61,21 @@ def set_own_torch_threads(count: int) -> None:
         other_thread.submit(torch.set_num_threads, default).result()
 
 
+def describe_model(checkpoint: Checkpoint, device: str, backend: Backend, capacity: Capacity) -> ModelInfo:
+    return ModelInfo(
+        name=checkpoint.name,
+        hub_id=checkpoint.hub_id,
+        context=checkpoint.network.config.context,
+        vocab_size=checkpoint.vocab_size,
+        vocabulary=checkpoint.vocabulary,
+        end_ids=checkpoint.end_ids,
+        sampling_defaults=checkpoint.sampling_defaults,
+        device=device,
+        backend=backend.description,
+        max_batch=capacity.slots,
+    )
+
+
 def open_engine(checkpoint: Checkpoint, config: EngineConfig, stats: Stats | None = None) -> Engine:
     """Call it on the thread that will run the engine: it sets that thread's number of PyTorch threads."""
     threads = min(config.threads or sys.maxsize, usable_cores())
@@ -77,18 +93,7 @@ def open_engine(checkpoint: Checkpoint, config: EngineConfig, stats: Stats | Non
     prefix_tokens = config.prefix_tokens
     if prefix_tokens is None:
         prefix_tokens = CPU_PREFIX_TOKENS if device == "cpu" else capacity.pages * PAGE
-    model = ModelInfo(
-        name=checkpoint.name,
-        hub_id=checkpoint.hub_id,
-        context=checkpoint.network.config.context,
-        vocab_size=checkpoint.vocab_size,
-        vocabulary=checkpoint.vocabulary,
-        end_ids=checkpoint.end_ids,
-        sampling_defaults=checkpoint.sampling_defaults,
-        device=device,
-        backend=backend.description,
-        max_batch=capacity.slots,
-    )
+    model = describe_model(checkpoint, device, backend, capacity)
     engine = Engine(model, backend, Scheduler(capacity, model.context, pages_for(prefix_tokens)), stats)
     if device != "cpu":
         with explaining_out_of_memory(device):

@@ -14,66 +14,57 @@ from model.engine.model_info import ModelInfo
 from model.engine.sequence import Sequence
 from model.engine.slots import Indices
 
-Context = tuple[int, ...]  # an n-gram without its last token
-
-
-class Ngrams:
-    """Which tokens have followed each context in one text."""
-
-    def __init__(self, size: int, text: list[int]) -> None:
-        self.length = size - 1  # of a context
-        self.followers: dict[Context, list[int]] = {}
-        self.contexts: list[Context] = [()]  # the one before each token of the text, and the one at its end
-        for token in text:
-            self.append(token)
-
-    def append(self, token: int) -> None:
-        context = self.contexts[-1]
-        if len(context) == self.length:
-            self.followers.setdefault(context, []).append(token)
-            self.contexts.append((*context, token)[1:])
-        else:
-            self.contexts.append((*context, token))
-
-    def retract(self) -> None:
-        self.contexts.pop()
-        if len(context := self.contexts[-1]) == self.length:
-            self.followers[context].pop()
+HASH_BASE = np.uint64(0x9E3779B97F4A7C15)
 
 
 class NoRepeatNgram(LogitsProcessor):
-    """Bans the tokens that would complete an n-gram for the second time."""
+    """Bans the tokens that would complete an n-gram for the second time.
+
+    For each position it keeps a rolling 64-bit hash of the n - 1 tokens before. A token is banned if it stands at a
+    position whose hash is that of the text's end.
+    """
 
     def __init__(self, slots: int, model: ModelInfo) -> None:
         self.context = model.context
-        self.ngrams: dict[int, Ngrams] = {}  # by slot
+        self.tokens = np.zeros((slots, model.context), np.uint64)
+        self.hashes = np.zeros((slots, model.context + 1), np.uint64)
+        self.lengths = np.zeros(slots, np.intp)
+        self.spans = np.zeros(slots, np.intp)  # n - 1
+        self.leaving_weights = np.zeros(slots, np.uint64)  # of the token that drops out of the hash
 
     def start(self, slot: int, sequence: Sequence) -> bool:
         size = sequence.request.params.no_repeat_ngram_size
         if not 0 < size < self.context:
-            self.ngrams.pop(slot, None)
             return False
-        self.ngrams[slot] = Ngrams(size, sequence.window.tokens.tolist())
+        tokens = sequence.window.tokens.astype(np.uint64)
+        weights = np.full(size, HASH_BASE).cumprod()  # the newest token's first
+        self.tokens[slot, : len(tokens)] = tokens
+        self.lengths[slot] = len(tokens)
+        self.spans[slot] = size - 1
+        self.leaving_weights[slot] = weights[-1]
+        weights[-1] = 0
+        self.hashes[slot, 1 : len(tokens) + 1] = np.convolve(tokens, weights)[: len(tokens)]
         return True
 
     def append(self, slots: Indices, tokens: Ints) -> None:
-        for slot, token in zip(slots.tolist(), tokens.tolist(), strict=True):
-            self.ngrams[slot].append(token)
+        ends = self.lengths[slots]
+        self.tokens[slots, ends] = tokens
+        leaving = ends - self.spans[slots]
+        leaving_part = self.tokens[slots, leaving] * (leaving >= 0) * self.leaving_weights[slots]
+        self.hashes[slots, ends + 1] = (self.hashes[slots, ends] + self.tokens[slots, ends]) * HASH_BASE - leaving_part
+        self.lengths[slots] += 1
 
     def retract(self, slots: Indices, tokens: Ints) -> None:
-        for slot in slots.tolist():
-            self.ngrams[slot].retract()
+        self.lengths[slots] -= 1
 
     def apply(self, edits: LogitEdits, rows: Indices, slots: Indices) -> None:
-        banned: list[int] = []
-        counts = []
-        for slot in slots.tolist():
-            ngrams = self.ngrams[slot]
-            followers = ngrams.followers.get(ngrams.contexts[-1], ())
-            banned += followers
-            counts.append(len(followers))
-        if banned:
-            edits.ban(rows.repeat(counts), np.array(banned, np.int32))
+        ends = self.lengths[slots]
+        longest = ends.max()
+        matches = self.hashes[slots, :longest] == self.hashes[slots, ends, None]
+        which, positions = np.divmod(np.flatnonzero(matches), longest)
+        is_ngram = (self.spans[slots[which]] <= positions) & (positions < ends[which])
+        banned = self.tokens[slots[which], positions][is_ngram]
+        edits.ban(rows[which[is_ngram]], banned.astype(np.int32))
 
 
 class FirstTokensProcessor(LogitsProcessor):

@@ -36,7 +36,8 @@ class LogitEdits:
 
     def ban(self, rows: Indices, tokens: Ints) -> None:
         """Here both are flat, with a row for each token."""
-        self.banned.append((rows, tokens))
+        if len(rows):
+            self.banned.append((rows, tokens))
 
     def allow_only(self, row: int, tokens: Ints) -> None:
         self.allowed[row] = tokens
