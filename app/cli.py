@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from app import logs
 from app.flags import from_flags, parameters_of, with_flags
-from app.settings import BenchSettings, ExportSettings, ModelSettings, ServerSettings, TrainSettings
+from app.settings import TEXTS_HELP, BenchSettings, Column, ExportSettings, ModelSettings, ServerSettings, TrainSettings
 from model.engine.config import EngineConfig
 from model.errors import UserError
 from model.sampling_params import SamplingParams
@@ -87,16 +87,17 @@ def generate(
 
 @command
 def perplexity(
-    file: Annotated[Path, Argument(help="UTF-8 text, or JSON Lines with a `text` field.")],
+    file: Annotated[Path, Argument(help=TEXTS_HELP)],
     settings: ModelSettings,
     config: EngineConfig,
     stride: Annotated[int | None, Option(min=1, help="Tokens between windows.", show_default="the context")] = None,
+    column: Column = None,
     json: Json = False,
 ) -> None:
     """Measure how well a model predicts a text."""
     from app.commands.perplexity import report
 
-    report(settings, config, file, stride, json)
+    report(settings, config, file, column, stride, json)
 
 
 @command

@@ -13,7 +13,7 @@ from model.engine.config import EngineConfig
 from model.errors import ParameterError
 from model.validation import Validated
 
-LOADING_FLAGS = frozenset({"model", "tokenizer", "revision", *EngineConfig.model_fields})
+LOADING_FLAGS = frozenset({"model", "tokenizer", "revision", "column", *EngineConfig.model_fields})
 _KEYWORD = re.compile(r'`(\w+)(?:="?([^`"]*)"?)?`')  # `heads`, `max_batch=4` or `device="cpu"`
 
 

@@ -12,9 +12,14 @@ from typer import Argument, Option
 from model.engine.config import EngineConfig
 
 MODEL_HELP = "A hub name, a Hugging Face folder or a checkpoint file."
+TEXTS_HELP = "Text, JSON, JSON Lines, CSV, TSV or Parquet, gzipped or not; a folder of them; or - for standard input."
 _ENGINE_HELP = {name: field.description for name, field in EngineConfig.model_fields.items()}
 Heads = Annotated[int | None, Option(min=1, help=_ENGINE_HELP["heads"])]
 TokenizerName = Annotated[str | None, Option(help="A hub name, folder or file, in place of the checkpoint's own.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of a hub model.", show_default="main")]
+Column = Annotated[
+    str | None, Option(help="The field of a table or JSON file to read.", show_default="text, or the only one")
+]
 Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help=_ENGINE_HELP["device"])]
 Threads = Annotated[int | None, Option(min=1, help=_ENGINE_HELP["threads"])]
 
@@ -25,6 +30,7 @@ class ModelSettings:
 
     model: Annotated[str, Option(help=MODEL_HELP)] = "gpt2"
     tokenizer: TokenizerName = None
+    revision: Revision = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,17 +62,20 @@ class ExportSettings:
     out: Annotated[Path, Option(help="A folder that is new or empty.")]
     heads: Heads = None
     tokenizer: TokenizerName = None
+    revision: Revision = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
     """A flag of the recipe is None unless it was given: its default depends on the network, or on the resumed run."""
 
-    files: Annotated[list[Path], Argument(help="UTF-8 text, or JSON Lines with a `text` field.")]
+    files: Annotated[list[Path], Argument(help=TEXTS_HELP)]
     out: Annotated[Path, Option(help="A folder that is new or empty.")]
+    column: Column = None
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, with its settings.")] = False
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False
     model: Annotated[str | None, Option(help=f"{MODEL_HELP} It is fine-tuned.", show_default="a new GPT")] = None
+    revision: Revision = None
     size: Annotated[str | None, Option(help="Of a new GPT: tiny, gpt2, gpt2-medium...", show_default="tiny")] = None
     bigram: Annotated[bool | None, Option("--bigram", help="Train the bigram baseline.")] = None
     layers: Annotated[int | None, Option(min=1, help="Of a new GPT.", show_default="the size's")] = None
@@ -120,6 +129,7 @@ class BenchSettings:
     model: Annotated[str, Option(help="The model to start, and to name in requests.")] = "gpt2"
     api_key: Annotated[str | None, Option(help="Sent to --url, and never to the peer.")] = None
     text: Annotated[Path | None, Option(help="Prompts are cut from this file.", show_default="Python's manual")] = None
+    column: Column = None
     rounds: Annotated[int, Option(min=1, help="Each figure is the median of this many.")] = 3
     seconds: Annotated[float, Option(min=0.01, help="A round starts requests for this long.")] = 5
     warmup: Annotated[float, Option(min=0, help="Seconds of load before the first round.")] = 1

@@ -50,16 +50,22 @@ class LLM:
     """
 
     def __init__(
-        self, model: str | Path | GPT | Bigram = "gpt2", tokenizer: str | Path | Tokenizer | None = None, **config: Any
+        self,
+        model: str | Path | GPT | Bigram = "gpt2",
+        tokenizer: str | Path | Tokenizer | None = None,
+        *,
+        revision: str | None = None,
+        **config: Any,
     ) -> None:
         """`model` is a hub name, a folder, a checkpoint file, or a network, whose weights are copied.
 
-        `tokenizer` replaces the checkpoint's own. The other keywords are the fields of `EngineConfig`.
+        `tokenizer` replaces the checkpoint's own, and `revision` is a branch, tag or commit of a hub model.
+        The other keywords are the fields of `EngineConfig`.
         """
         checked = EngineConfig(**config)
 
         def open_on_thread() -> Engine:
-            return open_engine(_checkpoint_of(model, tokenizer, checked), checked)
+            return open_engine(_checkpoint_of(model, tokenizer, revision, checked), checked)
 
         self._thread = EngineThread(open_on_thread)
         self._close = weakref.finalize(self, self._thread.stop)
@@ -134,12 +140,13 @@ class LLM:
     ) -> Perplexity:
         """How well the model predicts a text of any length, read in windows of its context that begin `stride` apart.
 
-        By default the windows adjoin, and the first token of each is not scored. No start token is added.
+        By default the windows adjoin, and the first token of each is not scored. A text gets the start tokens of its
+        tokenizer, of which GPT-2's has none.
         """
         context = self.info.context
         if stride is not None and not (isinstance(stride, numbers.Integral) and 1 <= stride <= context):
             raise ParameterError(f"`stride` has to be from 1 to this model's context of {context}.", "stride")
-        tokens = self.info.encode(text, "text") if isinstance(text, str) else text
+        tokens = self.info.start_ids + self.info.encode(text, "text") if isinstance(text, str) else text
         if not isinstance(tokens, Sized) or len(tokens) < 2:
             raise ParameterError("It takes a text of at least two tokens to predict one.", "text")
         params = SamplingParams(max_tokens=0, echo=True, logprobs=0)
@@ -209,13 +216,15 @@ class LLM:
                 self._thread.abandon(generation)
 
 
-def _checkpoint_of(model: object, tokenizer: str | Path | Tokenizer | None, config: EngineConfig) -> Checkpoint:
+def _checkpoint_of(
+    model: object, tokenizer: str | Path | Tokenizer | None, revision: str | None, config: EngineConfig
+) -> Checkpoint:
     if isinstance(model, GPT | Bigram):
+        if revision is not None:
+            raise UserError("Only hub models have revisions: leave out `revision`.")
         return Checkpoint.of_network(model, tokenizer)
     if isinstance(model, str | Path):
-        if isinstance(tokenizer, Tokenizer):
-            return Checkpoint.of_network(open_checkpoint(model, config.heads).network, tokenizer)
-        return open_checkpoint(model, config.heads, tokenizer)
+        return open_checkpoint(model, config.heads, tokenizer, revision)
     raise UserError(
         f"An LLM takes a name, a path, or a network from `model.load` or `model.build`, not a {type(model).__name__}."
     )

@@ -43,10 +43,22 @@ class Formatter(ABC):
 
 
 async def prepare_request(
-    request: Request, prompts: Sequence[str | list[int]], params: SamplingParams, streamed: bool
+    request: Request,
+    prompts: Sequence[str | list[int]],
+    params: SamplingParams,
+    streamed: bool,
+    start_tokens: bool = True,
 ) -> engine.Request:
     context = context_of(request)
-    work = partial(prepare, prompts, params, context.worker.model, streamed=streamed, tenant=context.tenant)
+    work = partial(
+        prepare,
+        prompts,
+        params,
+        context.worker.model,
+        streamed=streamed,
+        tenant=context.tenant,
+        start_tokens=start_tokens,
+    )
     return await in_thread_if_large(request, sum(map(len, prompts)), work)
 
 

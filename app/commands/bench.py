@@ -24,8 +24,8 @@ COLUMNS = {
 }
 
 
-def prompt_text(file: Path | None) -> str:
-    text = " ".join(" ".join(read_documents(file) if file else topics.values()).split())
+def prompt_text(file: Path | None, column: str | None = None) -> str:
+    text = " ".join(" ".join(read_documents(file, column) if file else topics.values()).split())
     if len(text) < (least := 10 * max(load.prompt_chars for load in WORKLOADS.values())):
         raise UserError(f"{file} is too short to cut different prompts from: it needs {least} characters.")
     return text
@@ -65,7 +65,10 @@ def bench(settings: BenchSettings) -> None:
         raise UserError(f"There is no workload called {unknown[0]!r}: choose from {', '.join(WORKLOADS)}.")
     if unfit := [url for url in (settings.url, settings.peer) if url and not url.startswith(("http://", "https://"))]:
         raise UserError(f"{unfit[0]!r} is not a URL: begin it with http:// or https://.")
-    text, options = prompt_text(settings.text), {"model": settings.model, **(GREEDY if settings.greedy else SAMPLED)}
+    text, options = (
+        prompt_text(settings.text, settings.column),
+        {"model": settings.model, **(GREEDY if settings.greedy else SAMPLED)},
+    )
     console, results = Console(stderr=True), []
     with contextlib.ExitStack() as stack:
         url = settings.url or stack.enter_context(launch(settings.model)).url

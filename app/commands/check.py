@@ -33,12 +33,12 @@ def sample_tokens(checkpoint: Checkpoint) -> list[int]:
 
 
 def reference_logits(settings: ModelSettings, checkpoint: Checkpoint, tokens: list[int]) -> Tensor:
-    """transformers reads a hub model for itself. Anything else is exported for it first."""
+    """transformers reads the published sizes for itself. Anything else is exported for it first."""
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     with tempfile.TemporaryDirectory() as folder:
         source = hub.locate(settings.model)
-        if isinstance(source, Path):
+        if source not in hub.REPOSITORIES.values() or settings.revision:
             save_folder(checkpoint.network, None, source := Path(folder))
         reference = transformers.GPT2LMHeadModel.from_pretrained(source, dtype=torch.float32, local_files_only=True)
         logits: Tensor = reference(torch.tensor([tokens])).logits[0, :, : checkpoint.vocab_size]
@@ -47,7 +47,7 @@ def reference_logits(settings: ModelSettings, checkpoint: Checkpoint, tokens: li
 
 @torch.no_grad()
 def check(settings: ModelSettings, config: EngineConfig) -> None:
-    checkpoint = open_checkpoint(settings.model, config.heads, settings.tokenizer)
+    checkpoint = open_checkpoint(settings.model, config.heads, settings.tokenizer, settings.revision)
     if not isinstance(checkpoint.network, GPT):
         raise UserError(f"{checkpoint.name} is a bigram: it uses no kernels, so there is nothing to check.")
     tokens = sample_tokens(checkpoint)

@@ -1,12 +1,13 @@
 """Prints a model's perplexity on a file."""
 
 import json
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from app.settings import ModelSettings
 from model import LLM
-from model.data.documents import read_documents, tokenize_documents
+from model.data.documents import stream_documents, tokenize_documents
 from model.engine.config import EngineConfig
 from model.engine.loader import MOST_PICKS
 from model.errors import UserError
@@ -15,12 +16,15 @@ from model.errors import UserError
 SIZES: dict[str, Any] = {"max_batch": 4, "step_tokens": MOST_PICKS, "prefix_tokens": 0}
 
 
-def report(settings: ModelSettings, config: EngineConfig, file: Path, stride: int | None, as_json: bool) -> None:
-    documents = read_documents(file)
+def report(
+    settings: ModelSettings, config: EngineConfig, file: Path, column: str | None, stride: int | None, as_json: bool
+) -> None:
+    documents = stream_documents(file, column)
+    first = list(islice(documents, 1))  # so that a wrong file is reported before the model is loaded
     with LLM(**vars(settings), **SIZES | config.given()) as llm:
         if llm.tokenizer is None:
             raise UserError(f"{llm.info.name} has no tokenizer, so it cannot read text: give it one with --tokenizer.")
-        tokens = tokenize_documents(documents, llm.tokenizer)
+        tokens = tokenize_documents(chain(first, documents), llm.tokenizer)
         if len(tokens) < 2:
             raise UserError(f"{file} has {len(tokens)} tokens, and it takes two to predict one.")
         result = llm.perplexity(tokens, stride)

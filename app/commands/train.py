@@ -45,7 +45,7 @@ def train(settings: TrainSettings) -> None:
 
 
 def _prepare(settings: TrainSettings, folder: RunFolder) -> Trainer:
-    values = {field.name: getattr(settings, field.name, None) for field in fields(Recipe)}
+    values = {field.name: getattr(settings, field.name) for field in fields(Recipe)}
     flags = {name: value for name, value in values.items() if value is not None and value is not False}
     device = resolve_device(settings.device)
     for path in settings.files:

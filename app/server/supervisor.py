@@ -87,10 +87,15 @@ class Supervisor:
         self.listener.close()
         settings = self.settings
         engine = open_engine(
-            open_checkpoint(settings.model, self.config.heads, settings.tokenizer), self.config, self.stats.engine
+            open_checkpoint(settings.model, self.config.heads, settings.tokenizer, settings.revision),
+            self.config,
+            self.stats.engine,
         )
         model = engine.model
         log.info("Loaded %s on %s (%s).", model.name, model.device, model.backend)
+        if model.sampling_defaults:
+            stated = ", ".join(f"{name}={value}" for name, value in model.sampling_defaults.items())
+            log.info("Its generation_config.json sets these defaults: %s.", stated)
         if not model.vocabulary:
             log.warning("This model has no tokenizer, so prompts must be token ids. --tokenizer gives it one.")
         self.on_cuda.value = model.device == "cuda"

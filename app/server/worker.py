@@ -20,6 +20,7 @@ from app.logs import log
 from app.server.http_protocol import HttpProtocol
 from app.settings import ServerSettings
 from model.errors import UserError
+from model.tokenizers.chat_template import load_renderer
 
 KEEP_ALIVE_SECONDS = 95  # longer than proxies keep an idle connection, so that it is they who close it
 BACKLOG = 4096
@@ -95,7 +96,8 @@ def run_worker(
         engine = SocketClient(stats.workers[number])
         await _join_engine(join_socket, engine)
         model = await engine.model
-        model.longest_piece  # noqa: B018 (builds the tokenizer now, so that no request waits for that)
+        if model.tokenizer and model.tokenizer.chat_template:  # both are made now, so that no request waits for them
+            load_renderer()
         budget = MemoryBudget(settings.request_memory * 10**6, stats.workers[number], stats.workers)
         server = Server(WorkerState(settings, model, engine, budget, stats, listener.getsockname()[0]))
         gc.freeze()  # so that no collection has to walk the vocabulary and the libraries

@@ -21,9 +21,7 @@ class Completion:
         scored = request.prompt_logprobs is not None
         self._prompt_logprobs_due = len(self.prompt.tokens) - self.prompt.score_from if scored else 0
         self._detokenizer = Detokenizer(stops, self.params.include_stop_str_in_output)
-        self._decode = (
-            model.tokenizer.decode_stream(self.prompt.tokens) if model.tokenizer else model.pieces.__getitem__
-        )
+        self._decode = model.decode_stream(self.prompt.tokens)
         # From the engine.
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []
@@ -45,8 +43,8 @@ class Completion:
     @property
     def prompt_pieces(self) -> list[bytes]:
         """The bytes that each of the prompt's tokens has in `prompt_text`."""
-        tokens = self.prompt.tokens
-        return [b""] * self.prompt.added + [self.model.pieces[token] for token in tokens[self.prompt.added :]]
+        written = self.prompt.tokens[self.prompt.added :]
+        return [b""] * self.prompt.added + list(map(self.model.decode_stream([]), written))
 
     @property
     def finish_reason(self) -> str | None:
@@ -74,8 +72,8 @@ class Completion:
                 or (position == last and self.ending == "eos")
             )
             piece = b"" if is_hidden else self._decode(token)
-            if not position:
-                piece = piece.removeprefix(self.prompt.healed)
+            if self.prompt.healed and not position:  # the prompt has these bytes, and any space before them
+                _, _, piece = piece.partition(self.prompt.healed)
             self.pieces.append(piece)
             is_last = is_stop_token or position == last
             self.texts.append(self._detokenizer.feed(piece, is_last, may_stop=position + 1 >= params.min_tokens))

@@ -19,6 +19,7 @@ from model.engine.stats import Stats
 from model.engine.warm_up import warm_up
 from model.errors import UserError
 from model.machine import usable_cores
+from model.sampling_params import SamplingParams
 
 CPU_PREFIX_TOKENS = 2048  # with these, a server of GPT-2 124M rests under 1 GB
 MOST_PICKS = 256  # rows of logits held at once, unless the batch is larger
@@ -61,6 +62,13 @@ def set_own_torch_threads(count: int) -> None:
         other_thread.submit(torch.set_num_threads, default).result()
 
 
+def _checked_defaults(checkpoint: Checkpoint) -> dict[str, int | float]:
+    try:
+        return SamplingParams.parse(checkpoint.sampling_defaults).given()
+    except UserError as error:
+        raise UserError(f"Correct the generation_config.json of {checkpoint.name}. {error}") from None
+
+
 def describe_model(checkpoint: Checkpoint, device: str, backend: Backend, capacity: Capacity) -> ModelInfo:
     return ModelInfo(
         name=checkpoint.name,
@@ -69,7 +77,7 @@ def describe_model(checkpoint: Checkpoint, device: str, backend: Backend, capaci
         vocab_size=checkpoint.vocab_size,
         vocabulary=checkpoint.vocabulary,
         end_ids=checkpoint.end_ids,
-        sampling_defaults=checkpoint.sampling_defaults,
+        sampling_defaults=_checked_defaults(checkpoint),
         device=device,
         backend=backend.description,
         max_batch=capacity.slots,

@@ -1,5 +1,6 @@
 """What a client has to know about the engine's model: its limits, and the way between text and token ids."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 from msgspec import Struct
@@ -58,9 +59,15 @@ class ModelInfo(Struct, kw_only=True, dict=True):
         """Each token's bytes as numbers, which JSON can hold."""
         return [tuple(piece) for piece in self.pieces]
 
-    @cached_property
-    def longest_piece(self) -> int:
-        return max(map(len, self.pieces))
+    @property
+    def start_ids(self) -> list[int]:
+        """The tokens that go before a prompt that is given as text."""
+        return self.vocabulary.start_ids if self.vocabulary else []
+
+    @property
+    def open_ended_length(self) -> int:
+        """`max_tokens` for a request that would otherwise go on to the context's edge."""
+        return int(self.sampling_defaults.get("max_tokens", self.context))
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -79,6 +86,9 @@ class ModelInfo(Struct, kw_only=True, dict=True):
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids) if self.tokenizer else ""
+
+    def decode_stream(self, prompt_ids: list[int]) -> Callable[[int], bytes]:
+        return self.tokenizer.decode_stream(prompt_ids) if self.tokenizer else self.pieces.__getitem__
 
     def check_ids(self, ids: list[int], field: str) -> None:
         """Every id passes through here on its way to a kernel, where a bad one would be read out of bounds."""

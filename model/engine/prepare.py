@@ -22,14 +22,21 @@ def prepare(
     *,
     streamed: bool = False,
     tenant: bytes = b"",
+    start_tokens: bool = True,
 ) -> Request:
+    """With `start_tokens`, a text gets the tokens that its tokenizer puts first. Token ids are taken as they are."""
+    params = _with_defaults(params, model)
     _check_combinations(params, len(prompts), streamed)
     _check_against_model(params, model)
     request = Request(prompts=[], params=_resolve(params, model), tenant=tenant + params.cache_salt.encode())
     for index, prompt in enumerate(prompts):
         with naming_prompt(index, len(prompts)):
-            ids = _fit(_tokenize(prompt, params, model), params, model.context)
-            request.prompts.append(_to_prompt(ids, params, model))
+            start = model.start_ids if start_tokens and isinstance(prompt, str) else []
+            ids = _fit(start + _tokenize(prompt, params, model), params, model.context)
+            if len(ids) > len(start):  # a prompt that was cut on the left still starts as the model expects
+                ids[: len(start)] = start
+            added = len(start) if ids[: len(start)] == start else 0
+            request.prompts.append(_to_prompt(ids, added, params, model))
         request.prompt_tokens += len(ids) or 1
         if request.prompt_tokens > limits.TOKENS:  # refused below, without tokenizing the rest
             break
@@ -46,6 +53,19 @@ def naming_prompt(index: int, count: int) -> Iterator[None]:
         if count == 1:
             raise
         raise type(error)(str(error).replace("`prompt`", f"`prompt[{index}]`", 1), error.param) from None
+
+
+def _with_defaults(params: SamplingParams, model: ModelInfo) -> SamplingParams:
+    """Fills in the checkpoint's defaults. Its lengths give way to the request's own."""
+    if not model.sampling_defaults:
+        return params
+    given = params.given()
+    values = model.sampling_defaults | given
+    if "min_tokens" not in given:
+        values["min_tokens"] = min(values.get("min_tokens", 0), values.get("max_tokens", params.max_tokens))
+    elif "max_tokens" in values and "max_tokens" not in given:
+        values["max_tokens"] = max(values["max_tokens"], params.min_tokens)
+    return SamplingParams.unchecked(values)
 
 
 def _check_combinations(params: SamplingParams, prompts: int, streamed: bool) -> None:
@@ -78,8 +98,8 @@ def _check_against_model(params: SamplingParams, model: ModelInfo) -> None:
 
 
 def _resolve(params: SamplingParams, model: ModelInfo) -> SamplingParams:
-    """Fills in the checkpoint's defaults and the seed, and cuts numbers down to the most that can make a difference."""
-    values = model.sampling_defaults | params.given()
+    """Fills in the seed, and cuts numbers down to the most that can make a difference."""
+    values = params.given()
     if params.seed == RANDOM_SEED:
         values["seed"] = secrets.randbits(32)
     if not params.sliding_window:
@@ -94,7 +114,8 @@ def _tokenize(prompt: str | list[int], params: SamplingParams, model: ModelInfo)
         model.check_ids(prompt, "prompt")
         return prompt
     may_be_cut = params.truncate_prompt_tokens or params.sliding_window
-    if not may_be_cut and model.tokenizer and len(prompt) > model.context * model.longest_piece:
+    longest_token = model.tokenizer.most_characters_a_token if model.tokenizer else None
+    if not may_be_cut and longest_token and len(prompt) > model.context * longest_token:
         message = f"`prompt` has {len(prompt)} characters, far over {model.context} tokens: {TOO_LONG_ADVICE}."
         raise ContextLengthError(message, "prompt")
     return model.encode(prompt, "prompt")
@@ -122,15 +143,16 @@ def _fit(ids: list[int], params: SamplingParams, context: int) -> list[int]:
     return ids
 
 
-def _to_prompt(ids: list[int], params: SamplingParams, model: ModelInfo) -> Prompt:
-    """An empty prompt starts from the end-of-text token."""
+def _to_prompt(ids: list[int], added: int, params: SamplingParams, model: ModelInfo) -> Prompt:
+    """The first `added` ids are start tokens. An empty prompt starts from the end-of-text token."""
     start = model.tokenizer.eos_id if model.tokenizer else None
     healed = b""
-    if params.token_healing and ids and ids[-1] not in model.special_ids and (len(ids) > 1 or start is not None):
+    may_heal = params.token_healing and len(ids) > added and ids[-1] not in model.special_ids
+    if may_heal and (len(ids) > 1 or start is not None):
         healed = model.pieces[ids[-1]]
         ids = ids[:-1]
     if ids:
-        return Prompt(ids, healed=healed)
+        return Prompt(ids, added, healed)
     if start is None:
         raise ParameterError("`prompt` is empty, and this model has no end-of-text token to start from.", "prompt")
     return Prompt([start], added=1, healed=healed)

@@ -1,6 +1,7 @@
 """Text to token ids and back, with the ids that transformers gives. Importing this does not import torch."""
 
 import operator
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -63,7 +64,8 @@ class Tokenizer:
         pieces = [self.pieces[index] for index in self.encode(text)]
         if self._library is None or b"".join(pieces) == text.encode():
             return list(pairwise(accumulate(map(len, pieces), initial=0)))
-        bytes_before = list(accumulate((len(character.encode()) for character in text), initial=0))
+        lengths = (len(character.encode()) for character in text)
+        bytes_before = array("q", accumulate(lengths, initial=0))
         spans = self._library.encode(text, add_special_tokens=False).offsets  # in characters
         return [(bytes_before[start], bytes_before[stop]) for start, stop in spans]
 

@@ -92,6 +92,14 @@ def test_a_long_text_in_parts_has_the_ids_of_the_whole(ours, theirs, monkeypatch
     assert [index for part in parts for index in part] == theirs.encode(text, add_special_tokens=False, verbose=False)
 
 
+def test_a_long_run_without_white_space_is_cut_too_and_loses_no_text(ours, theirs, monkeypatch):
+    monkeypatch.setattr(long_texts, "PART", 1000)
+    parts = list(ours.encode_stream(["e" * 9001]))
+    whole = decoded(theirs, theirs.encode("e" * 9001, add_special_tokens=False, verbose=False))
+    assert len(parts) > 5
+    assert ours.decode(index for part in parts for index in part).count("e") == whole.count("e")
+
+
 def test_an_export_reads_the_same_here_and_in_transformers(ours, theirs, tmp_path, monkeypatch):
     huggingface.write(ours.vocabulary, tmp_path)
     text = " ".join(SENTENCES)

@@ -74,3 +74,10 @@ def test_an_end_of_text_token_across_two_parts_adds_no_characters(tmp_path, monk
 def test_a_run_is_not_written_among_its_own_texts(tmp_path):
     with pytest.raises(UserError, match="--out is inside"):
         run(tmp_path / "out", [tmp_path])
+
+
+def test_a_resumed_run_reads_the_column_that_it_was_started_with(tmp_path):
+    (tmp_path / "a.csv").write_text("text,other\n" + "aaaa,bcbc\n" * 20)
+    started = run(tmp_path / "out", [tmp_path / "a.csv"], column="other", steps=1)
+    assert started.vocabulary.pieces == [b"b", b"c", b"<|endoftext|>"]
+    assert run(tmp_path / "out", [tmp_path / "a.csv"], resume=True) == started

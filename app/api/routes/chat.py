@@ -1,10 +1,6 @@
 """OpenAI's POST /v1/chat/completions, for checkpoints that have a chat template."""
 
-import json
-import re
-from datetime import datetime
-from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NoReturn
+from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import Request, Response
 from pydantic import Field
@@ -16,13 +12,11 @@ from app.api.routes.openai import Few, OpenAIBody, OpenAIFormatter
 from app.api.streaming import GenerationResponse, prepare_request
 from model.engine.completion import Completion
 from model.engine.model_info import ModelInfo
-from model.errors import ParameterError
+from model.errors import ParameterError, UserError
 from model.limits import PROMPTS
 from model.sampling_params import AlternativeCount, Count
+from model.tokenizers.chat_template import render_chat
 from model.validation import Items, Text, expecting
-
-if TYPE_CHECKING:
-    from jinja2 import Template
 
 
 class TextPart(Body):
@@ -33,10 +27,14 @@ class TextPart(Body):
 class Message(Body):
     role: Text
     content: Annotated[Text | Annotated[Items[TextPart], Few], expecting(f"text, or up to {PROMPTS} text parts")] = ""
+    name: Text | None = None
 
     @property
     def text(self) -> str:
         return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+
+    def for_template(self) -> dict[str, str]:
+        return {"role": self.role, "content": self.text} | ({} if self.name is None else {"name": self.name})
 
 
 class ChatBody(OpenAIBody):
@@ -61,37 +59,17 @@ class ChatBody(OpenAIBody):
     top_logprobs: AlternativeCount = Field(default=0, description="With this many alternatives.")
 
 
-@cache
-def compile_template(source: str) -> "Template":
-    """A template comes with a checkpoint, from anyone, so it runs in a sandbox. The dialect is transformers'."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    sandbox.globals.update(raise_exception=refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
-    # `generation` blocks only mark what to train on.
-    source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source)
-    return sandbox.from_string(source)
-
-
 def render(body: ChatBody, model: ModelInfo) -> str:
     tokenizer = model.tokenizer
     if not (tokenizer and tokenizer.chat_template):
         raise ParameterError(
             "This model has no chat template, so it takes no `messages`: use /v1/completions.", "messages"
         )
-    messages = [{"role": message.role, "content": message.text} for message in body.messages]
+    messages = [message.for_template() for message in body.messages]
     try:
-        return compile_template(tokenizer.chat_template).render(
-            messages=messages, add_generation_prompt=body.add_generation_prompt, **tokenizer.special_tokens
-        )
-    except Exception as error:  # a template is a program, and can raise anything
-        raise ParameterError(f"The chat template failed on these `messages`: {str(error)[:200]}", "messages") from None
+        return render_chat(tokenizer, messages, body.add_generation_prompt)
+    except UserError as error:
+        raise ParameterError(str(error), "messages") from None
 
 
 class ChatFormatter(OpenAIFormatter):
@@ -132,8 +110,8 @@ async def chat_completions(request: Request) -> Response:
     size = 16 * len(body.messages)  # a message takes about as long to render as this many characters to tokenize
     prompt = await in_thread_if_large(request, size, lambda: render(body, model))
     params = body.sampling_params(
-        max_tokens=model.context if body.max_tokens is None else body.max_tokens,
+        max_tokens=model.open_ended_length if body.max_tokens is None else body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
     )
-    prepared = await prepare_request(request, [prompt], params, body.stream)
+    prepared = await prepare_request(request, [prompt], params, body.stream, start_tokens=False)
     return GenerationResponse(request, prepared, ChatFormatter(context, body.stream_options), body.stream)

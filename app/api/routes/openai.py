@@ -166,7 +166,9 @@ class CompletionsFormatter(OpenAIFormatter):
 async def completions(request: Request) -> Response:
     """Continues one prompt or several, for OpenAI's clients."""
     body = await read_body(request, CompletionsBody)
-    params = body.sampling_params(max_tokens=body.max_tokens)
+    defaults = context_of(request).worker.model.sampling_defaults
+    length = {} if "max_tokens" in defaults else {"max_tokens": body.max_tokens}  # this route has its own default
+    params = body.sampling_params(**length)
     prepared = await prepare_request(request, body.prompts, params, body.stream)
     formatter = CompletionsFormatter(context_of(request), body.stream_options)
     return GenerationResponse(request, prepared, formatter, body.stream)

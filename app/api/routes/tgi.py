@@ -158,14 +158,18 @@ async def respond(request: Request, body: TgiBody, streamed: bool, in_array: boo
             f"With `return_full_text`, `inputs` times `best_of` can be at most {BODY_BYTES}.", "inputs"
         )
 
-    room = context.worker.model.context
+    model = context.worker.model
+    room = model.context
+    # A request that asks for sampling gets it, even from a checkpoint whose default is to take the likeliest token.
+    usual_temperature = model.sampling_defaults.get("temperature") or 1.0
+    temperature = parameters.given().get("temperature", usual_temperature) if parameters.samples else 0.0
     params = parameters.sampling_params(
-        max_tokens=parameters.max_new_tokens or room,
+        max_tokens=parameters.max_new_tokens or model.open_ended_length,
         truncate_prompt_tokens=parameters.truncate,
         include_stop_str_in_output=True,
         logprobs=parameters.top_n_tokens if streamed or several or parameters.detailed else None,
         echo=parameters.decoder_input_details,
-        **({} if parameters.samples else {"temperature": 0.0}),
+        temperature=temperature,
     )
     prepared = await prepare_request(request, [body.inputs], params, streamed)
     read = prepared.prompt_tokens

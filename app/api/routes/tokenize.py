@@ -1,6 +1,5 @@
 """The tokenizer's own routes. Only the size of the body limits them, not the context."""
 
-from itertools import accumulate, pairwise
 from typing import ClassVar
 
 from fastapi import Request, Response
@@ -23,6 +22,9 @@ class TokenizeBody(Body):
     example: ClassVar = {"prompt": "One, two, three,"}
 
     prompt: Text
+    add_special_tokens: bool = Field(
+        default=True, description="Put the tokenizer's start tokens first, as in a prompt."
+    )
     return_token_strs: bool = Field(default=False, description="Add each token's text.")
 
 
@@ -41,6 +43,8 @@ class TgiToken(Struct, gc=False):
 
 def _tokenize(model: ModelInfo, body: TokenizeBody) -> Response:
     ids = model.encode(body.prompt, "prompt")
+    if body.add_special_tokens:
+        ids[:0] = model.start_ids
     texts = [model.texts[id] for id in ids] if body.return_token_strs else None
     return json_response({"count": len(ids), "max_model_len": model.context, "tokens": ids, "token_strs": texts})
 
@@ -49,7 +53,8 @@ def _tokenize_for_tgi(model: ModelInfo, text: str) -> Response:
     ids = model.encode(text, "inputs")
     if len(ids) > limits.ENTRIES:
         raise ParameterError(f"`inputs` has over {limits.ENTRIES} tokens: split it, or send it as `prompt`.", "inputs")
-    spans = pairwise(accumulate((len(model.pieces[id]) for id in ids), initial=0))
+    ids[:0] = model.start_ids
+    spans = [(0, 0)] * len(model.start_ids) + model.require_tokenizer("inputs").offsets(text)
     return json_response([TgiToken(id, model.texts[id], *span) for id, span in zip(ids, spans, strict=True)])
 
 
