@@ -100,8 +100,11 @@ class Step:
     def tiles(self, height: int) -> tuple[Ints, Ints]:
         """Cuts each sequence's rows into runs of at most `height`. Returns each run's first row and its row count."""
         rows = np.arange(len(self.slots), dtype=np.int32)
-        begins = np.ones(len(rows), np.bool_)
-        begins[1:] = self.slots[1:] != self.slots[:-1]
+        begins = np.empty(len(rows), np.bool_)
+        begins[0] = True
+        np.not_equal(self.slots[1:], self.slots[:-1], out=begins[1:])
+        if np.count_nonzero(begins) == len(rows):  # the usual step, with one row for each sequence
+            return rows, begins.astype(np.int32)
         firsts = rows[(rows - np.maximum.accumulate(rows * begins)) % height == 0]
         counts = -firsts
         counts[:-1] += firsts[1:]
