@@ -4,7 +4,20 @@ import argparse
 import importlib
 import itertools
 
-SECTIONS = ["options", "interfaces", "latency", "startup", "library", "loading", "growth", "host", "processors", "soak"]
+SECTIONS = [
+    "options",
+    "interfaces",
+    "latency",
+    "startup",
+    "library",
+    "loading",
+    "growth",
+    "host",
+    "processors",
+    "step_cost",
+    "plain",
+    "soak",
+]
 
 
 def main() -> None:

@@ -30,6 +30,19 @@ def attention_calls(tiles: QueryTiles, upload: Upload) -> Iterator[AttentionCall
         yield AttentionCall(rows.flatten(), entries.flatten(), call_mask)
 
 
+def multiply(tile: Tensor, weight: Tensor) -> Tensor:
+    """`tile @ weight.T`.
+
+    The CPU does it as a 1x1 convolution in which the weights are the image and the tile's rows are the filters. That
+    takes oneDNN, which reads the weights where they lie and gives each row a lane of its vectors. For so few rows it
+    is up to three times as fast as BLAS. A GPU's convolution would round its inputs to TF32.
+    """
+    if not tile.is_cpu:
+        return F.linear(tile, weight)
+    image = weight[None, None].permute(0, 3, 1, 2)  # [1, inputs, 1, outputs], channels last
+    return F.conv2d(image, tile[:, :, None, None])[0, :, 0]
+
+
 class TiledOps:
     """`Ops` for one step. Activations are [rows, width], padded to whole tiles by repeating the last row."""
 
@@ -95,10 +108,9 @@ class TiledOps:
         return mixed.transpose(1, 2).reshape(-1, self.config.width)  # [tiles * queries, width]
 
     def _linear(self, h: Tensor, layer: nn.Linear, out: Tensor | None = None) -> Tensor:
-        """With the weights on the left, a tile's rows lie along the CPU's vectors: faster, and all treated alike."""
         if out is None:
             out = h.new_empty(len(h), layer.out_features)
         for first in range(0, len(h), self.sizes.rows):
             tile = slice(first, first + self.sizes.rows)
-            out[tile] = torch.mm(layer.weight, h[tile].T).T
+            out[tile] = multiply(h[tile], layer.weight)
         return out if layer.bias is None else out.add_(layer.bias)
