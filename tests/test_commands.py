@@ -37,6 +37,13 @@ def test_generate_gives_the_servers_text(run, http):
     assert run("generate", "Hi", "--top-p=2", status=1).startswith("Error: --top-p is not valid")
 
 
+def test_generate_takes_every_option_of_the_server(run, http):
+    options = {"n": 2, "logprobs": 1, "logit_bias": {"11": 4}, "typical_p": 0.8, "stop": ["x", "y"], "seed": 1}
+    flags = ["--n=2", "--logprobs=1", '--logit-bias={"11": 4}', "--typical-p=0.8", "--stop=x", "--stop=y", "--seed=1"]
+    printed = run("generate", COUNTING, *flags, "--max-tokens=4", "--json")
+    assert json.loads(printed) == post(http, "/generate", prompt=COUNTING, max_tokens=4, **options)
+
+
 def test_check_holds_the_real_model_to_its_bound(run):
     report = run("check")
     assert float(report.split("tokens: ")[1].split()[0]) < 5e-5
@@ -66,7 +73,8 @@ def test_export_writes_a_folder_and_overwrites_nothing(run, tmp_path):
     assert "already there" in run("export", source, "--heads=4", "--out=folder", status=1)
 
 
-def test_bench_starts_a_server_and_compares_it_with_a_peer(run, server, tiny_folder):
+def test_bench_starts_a_server_and_compares_it_with_a_peer(run, server, tiny_folder, monkeypatch):
+    monkeypatch.setenv("GPT2_LOG_LEVEL", "warning")
     quick = "solo", "--rounds=1", "--seconds=0.01", "--warmup=0"
     [result] = json.loads(run("bench", *quick, "--model", tiny_folder, "--peer", server.url + "/v1", "--json"))
     assert result["ratio"] == pytest.approx(result["server"]["tokens_per_s"] / result["peer"]["tokens_per_s"], abs=0.01)

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.client import COUNTING, metric, post, wait_until
+from tests.faults.wire import ENDLESS, ask
 
 COUNTERS = {
     "vllm:prompt_tokens_total": 6,
@@ -9,6 +10,12 @@ COUNTERS = {
     "vllm:time_to_first_token_seconds_count": 1,
     "vllm:request_time_per_output_token_seconds_count": 1,
     "vllm:e2e_request_latency_seconds_count": 1,
+    "vllm:inter_token_latency_seconds_count": 2,
+    "vllm:request_prefill_time_seconds_count": 1,
+    "vllm:request_decode_time_seconds_count": 1,
+    "vllm:request_prompt_tokens_sum": 6,
+    "vllm:request_generation_tokens_sum": 3,
+    "vllm:request_max_num_generation_tokens_sum": 3,
 }
 
 
@@ -41,6 +48,12 @@ def test_a_client_that_leaves_frees_its_row_and_pages(http, path):
     wait_until(lambda: metric(http, "vllm:num_requests_running") == 0)
     assert metric(http, "vllm:kv_cache_usage_perc") == 0
     assert metric(http, "vllm:request_success_total", finished_reason="abort") == aborted + 1
+
+
+def test_tokens_are_counted_as_they_come_even_when_they_are_not_streamed(server, http):
+    before = metric(http, "vllm:generation_tokens_total")
+    with ask(server, ENDLESS):
+        wait_until(lambda: metric(http, "vllm:generation_tokens_total") > before + 50)
 
 
 def test_what_clients_send_makes_no_new_series(http):

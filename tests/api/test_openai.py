@@ -37,6 +37,7 @@ def test_a_completion(client):
 def test_the_model_is_listed_with_a_tokenizer_that_clients_can_load(client):
     [model] = client.models.list()
     assert (model.id, model.root, model.max_model_len) == ("gpt2", "openai-community/gpt2", 1024)
+    assert client.models.retrieve("gpt2") == client.models.retrieve("openai-community/gpt2") == model
 
 
 @pytest.mark.parametrize("prompts", [["The", "A cat"], [[464], [32, 3797]]])
@@ -103,13 +104,35 @@ def test_streamed_logprobs_join_to_the_whole(http, max_tokens):
 
 @pytest.mark.parametrize(
     "option",
-    [{"suffix": "x"}, {"prompt_logprobs": 0}, {"use_beam_search": True}, {"response_format": {"type": "json_object"}}],
+    [
+        {"suffix": "x"},
+        {"prompt_logprobs": 0},
+        {"use_beam_search": True},
+        {"response_format": {"type": "json_object"}},
+        {"do_sample": False},
+    ],
     ids=str,
 )
 def test_a_known_option_that_is_not_built_is_refused(client, option):
     with pytest.raises(openai.BadRequestError, match="not supported") as raised:
         client.completions.create(model="gpt2", prompt="a", extra_body=option)
     assert [raised.value.param] == list(option)
+
+
+def test_errors_have_openais_codes_and_name_the_prompt(client):
+    with pytest.raises(openai.BadRequestError, match=r"`prompt\[1\]` has 2000 tokens") as raised:
+        client.completions.create(model="gpt2", prompt=["a", " a" * 2000, "b"])
+    assert (raised.value.code, raised.value.param) == ("context_length_exceeded", "prompt")
+
+
+def test_parts_of_characters_are_named_by_their_bytes(http):
+    body = {"prompt": "🌍🌍🌍", "temperature": 0, "logprobs": 5, "max_tokens": 2}
+    [choice] = post(http, "/v1/completions", **body)["choices"]
+    second = choice["logprobs"]["top_logprobs"][1]
+    assert list(second.values()) == pytest.approx([-0.014, -5.470, -5.738, -6.417, -6.601], abs=0.03)
+    assert choice["logprobs"]["tokens"] == [r"bytes:\xf0\x9f", r"bytes:\x8c"]
+    first, second = post(http, "/generate", **body)["logprobs"]
+    assert (first["bytes"], second["top_logprobs"][0]["bytes"]) == ([0xF0, 0x9F], [0x8C])
 
 
 def test_neutral_and_unknown_options_are_let_through(http):
@@ -139,7 +162,7 @@ def test_chat_renders_the_template_as_transformers_does_in_a_sandbox(tiny_folder
     ]
     with launch(str(folder)) as server, httpx.Client(base_url=server.url) as http:
         expected = post(http, "/generate", prompt=prompt, max_tokens=4, seed=1, logprobs=2)
-        create = openai.OpenAI(base_url=server.url + "/v1", api_key="unused").chat.completions.create
+        create = openai.OpenAI(base_url=server.url + "/v1", api_key="unused", http_client=http).chat.completions.create
         options = {"model": "any", "max_completion_tokens": 4, "seed": 1}
         reply = create(messages=messages, logprobs=True, top_logprobs=2, **options)
         assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (expected["text"], len(prompt))

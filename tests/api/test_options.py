@@ -98,3 +98,14 @@ def test_prompts_that_differ_only_in_the_healed_token_each_give_their_own_text(h
     options = {"token_healing": True, "seed": 7, "max_tokens": 5}
     _, listed = post(http, "/v1/completions", prompt=["I like the", "I like to"], **options)["choices"]
     assert listed["text"] == post(http, "/generate", prompt="I like to", **options)["text"]
+
+
+def test_a_prompt_longer_than_the_context_is_scored_whole_and_continued_as_without_scores(http, reference):
+    prompt = [PROMPT[i % 12] + i // 12 % 7 for i in range(1500)]
+    options = {"prompt": prompt, "sliding_window": True, "max_tokens": 2, "seed": 1}
+    reply = post(http, "/generate", echo=True, logprobs=0, **options)
+    assert [entry["token_id"] for entry in reply["prompt_logprobs"]] == prompt
+    assert reply["token_ids"] == post(http, "/generate", **options)["token_ids"]
+    last_window = reference(torch.tensor([prompt[508:]]), logits_to_keep=9).logits[0, :-1].log_softmax(1)
+    exact = last_window[range(8), prompt[-8:]].tolist()
+    assert [entry["logprob"] for entry in reply["prompt_logprobs"][-8:]] == pytest.approx(exact, abs=0.05)

@@ -100,3 +100,16 @@ def test_unknown_routes_and_methods_get_the_usual_error(http):
     for response, status in ((http.get("/nowhere"), 404), (http.get("/generate"), 405)):
         assert response.status_code == status
         assert "/docs" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("path", ["/generate", "/v1/completions", "/v1/chat/completions", "/"])
+@pytest.mark.parametrize(
+    "option",
+    [{"num_beams": 4}, {"grammar": "a"}, {"json_schema": {"type": "object"}}, {"regex": "a"}, {"bad_words_ids": [[1]]}],
+    ids=str,
+)
+def test_an_option_that_is_not_built_is_refused_in_every_dialect(http, path, option):
+    body = {"inputs": "a", "parameters": option} if path == "/" else {"prompt": "a", **option}
+    response = http.post(path, json=body)
+    assert response.status_code == (422 if path == "/" else 400)
+    assert f"`{next(iter(option))}` is not supported" in response.text

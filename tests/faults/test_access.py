@@ -5,7 +5,9 @@ import os
 
 import pytest
 
+from app.api.access import AccessRules
 from app.api.app import ROUTES
+from app.settings import ServerSettings
 from tests.client import metric, wait_until
 
 ALICE, BOB = ({"authorization": f"Bearer {name}-secret"} for name in ("alice", "bob"))
@@ -15,7 +17,7 @@ ORIGIN = "https://app.example"
 @pytest.fixture(scope="module")
 def guarded(serving):
     env = os.environ | {"GPT2_API_KEY": "alice-secret bob-secret", "GPT2_LOG_FORMAT": "json"}
-    with serving(f"--cors-origin={ORIGIN}", env=env) as running:
+    with serving("--cors-origin=HTTPS://App.example:443/", "--allowed-host=gpt2.example", env=env) as running:
         yield running
 
 
@@ -48,6 +50,41 @@ def test_only_the_allowed_origin_may_call(guarded):
     assert (
         http.post("/generate", json={"prompt": "a"}, headers=ALICE | {"origin": "https://b.example"}).status_code == 403
     )
+
+
+def test_a_refused_origin_is_named_in_the_log_even_in_a_preflight(guarded):
+    server, http = guarded
+    asking = {"access-control-request-method": "POST", "origin": "http://localhost:8129"}
+    assert http.options("/generate", headers=asking).status_code == 403
+    wait_until(
+        lambda: "Origin http://localhost:8129. If that is yours, name it with --cors-origin" in server.log.read_text()
+    )
+
+
+@pytest.mark.parametrize(("method", "path"), [("POST", "/tokenize"), ("GET", "/"), ("GET", "/metrics")])
+def test_a_page_that_points_its_own_name_at_loopback_is_refused(guarded, method, path):
+    _, http = guarded
+    allowed = ["localhost:8000", "127.0.0.1", "[::1]:80", "LOCALHOST.", "app.localhost", "gpt2.example:443"]
+    refused = ["other.example:8000", "localhost.other.example", "127.0.0.1.other.example", "[", "gpt2.example.other"]
+    for host in allowed + refused:
+        headers = ALICE | {"host": host, "origin": f"http://{host}"}
+        status = http.request(method, path, json={"prompt": "a"}, headers=headers).status_code
+        assert status == (200 if host in allowed else 403), host
+
+
+@pytest.mark.parametrize(
+    ("address", "allowed", "answers"),
+    [
+        ("127.0.0.1", None, False),
+        ("::1", None, False),
+        ("127.0.0.1", ["*"], True),
+        ("0.0.0.0", None, True),
+        ("0.0.0.0", ["server"], False),
+    ],
+)
+def test_names_are_checked_on_loopback_and_wherever_some_are_listed(address, allowed, answers):
+    rules = AccessRules(ServerSettings(host=address, allowed_host=allowed), address)
+    assert rules.allows_host("other.example") == answers
 
 
 def test_the_log_has_a_request_id_and_nothing_private(guarded):

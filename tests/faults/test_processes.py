@@ -1,24 +1,28 @@
 """Signals, and processes that die or hang."""
 
 import itertools
+import re
 import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import httpx
 import psutil
 import pytest
 import torch
 
 from app.commands.launch import COMMAND
 from app.server import children
-from tests.client import post, wait_until
+from tests.client import metric, post, wait_until
 from tests.faults.wire import ENDLESS, ask, load, rest_of, wait_until_idle
 
-# The server, with a back end that fails on one token as a card would.
+# The server, with a back end that fails on one token as a card would, and is slow over a large step.
 FAILING = """
 import sys
+import time
 from app import cli
 from app.server import supervisor
 
@@ -28,6 +32,8 @@ def run_engine(self, run=supervisor.Supervisor.run_engine):
     def forward(self, step, forward=CpuBackend.forward):
         if step.tokens.tolist()[-3:] == [6, 6, 6]:
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        if len(step.tokens) > 900:
+            time.sleep(3)
         return forward(self, step)
 
     CpuBackend.forward = forward
@@ -100,6 +106,57 @@ def test_a_dead_workers_requests_are_freed_and_a_dead_parent_leaves_no_orphan(se
         wait_until(lambda: all(map(gone, processes)))
 
 
+def test_a_large_step_gets_time_in_proportion(serving):
+    flags = ["--engine-timeout=2", "--step-tokens=8192"]
+    with serving(*flags, command=(sys.executable, "-P", "-c", FAILING)) as (_, http):
+        assert post(http, "/generate", prompt=[1] * 1000, max_tokens=1)["token_ids"]
+
+
+def test_a_paused_worker_is_the_only_one_lost(serving):
+    with serving("--workers=2", "--engine-timeout=2", "--client-timeout=2") as (server, http):
+        engine, paused, other = family(server)
+        wait_until(lambda: all(worker.net_connections() and worker.num_fds() > 9 for worker in (paused, other)))
+        other.suspend()  # so that the first one takes the request
+        with ask(server, ENDLESS | {"stream": True, "logprobs": 3}) as stream:
+            stream.recv(1)
+            other.resume()
+            paused.suspend()
+            assert http.get("/info").json()["validation_workers"] == 2
+            wait_until(lambda: metric(http, "gpt2:worker_restarts_total") >= 1)
+            wait_until_idle(http)
+        assert (gone(paused), gone(engine)) == (True, False)
+        assert post(http, "/generate", prompt="Hello", max_tokens=2)["token_ids"]
+        assert "An HTTP worker has hung" in server.log.read_text()
+
+
+def test_a_worker_that_keeps_crashing_ends_the_server(tiny_folder):
+    script = "import os; from app import cli; from app.server import worker; worker.run_worker = lambda *_: os._exit(9)"
+    command = [sys.executable, "-P", "-c", f"{script}; cli.main()", "serve", tiny_folder, "--port=0"]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (run.returncode, run.stderr.count("starting another")) == (1, 4)
+    assert "keeps dying" in run.stderr
+
+
+def test_a_log_that_nobody_reads_stops_nothing(tiny_folder):
+    script = "from app import cli, logs; logs.MOST_WAITING_LINES = 20; cli.main()"
+    command = [sys.executable, "-P", "-c", script, "serve", tiny_folder, "--port=0", "--threads=1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, pipesize=4096, text=True) as process:
+        try:
+            url = next(match[1] for line in process.stderr if (match := re.search(r"Serving on (\S+)", line)))
+            with httpx.Client(base_url=url, timeout=60) as http, ThreadPoolExecutor(1) as pool:
+                for _ in range(150):
+                    post(http, "/generate", prompt="a", max_tokens=1)
+                notice = pool.submit(next, (line for line in process.stderr if "were dropped" in line))
+                wait_until(lambda: post(http, "/generate", prompt="a", max_tokens=1) and notice.done())
+                assert "nobody was reading" in notice.result()
+                for _ in range(150):  # and it can exit with the pipe full
+                    post(http, "/generate", prompt="a", max_tokens=1)
+            process.terminate()
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+
+
 def test_sigterm_refuses_new_work_and_lets_open_streams_finish(serving):
     with serving("--grace-seconds=600") as (server, http):
         engine, _ = family(server)
@@ -143,6 +200,10 @@ def test_streams_that_outlast_the_grace_period_end_with_an_error(serving):
         (["someone/not-cached"], "could not be downloaded"),
         (["--cache-tokens=1000000000"], "lower --cache-tokens"),
         (["--api-key", ""], "is empty"),
+        (["GPT2_API_KEY="], "GPT2_API_KEY is empty"),
+        (["GPT2_API_KEY= "], "GPT2_API_KEY is empty"),
+        (["GPT2_APIKEY=secret"], "call it GPT2_API_KEY"),
+        (["--cors-origin=localhost:3000"], "is not an origin"),
         pytest.param(
             ["--device=cuda"], "--device cpu", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="a card")
         ),
@@ -150,6 +211,8 @@ def test_streams_that_outlast_the_grace_period_end_with_an_error(serving):
 )
 def test_a_failed_start_says_what_to_do_in_one_line(flags, advice, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    if flags[0].startswith("GPT2_"):
+        monkeypatch.setenv(*flags.pop().split("="))
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # with it, --device=cuda needs no card
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flags = [flag.replace("TAKEN", str(taken.getsockname()[1])) for flag in flags]

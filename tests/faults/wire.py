@@ -19,11 +19,16 @@ def connect(server, receive_buffer=None):
     return connection
 
 
+def request_bytes(body, path="/generate", headers=(), version="1.1"):
+    payload = body if isinstance(body, bytes) else json.dumps(body).encode()
+    lines = [f"POST {path} HTTP/{version}", "Host: localhost", f"Content-Length: {len(payload)}", *headers]
+    return "\r\n".join([*lines, "", ""]).encode() + payload
+
+
 def ask(server, body, path="/generate", **how):
     """Sends a request, and reads nothing."""
-    payload, connection = json.dumps(body).encode(), connect(server, **how)
-    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(payload)}\r\n\r\n"
-    connection.sendall(head.encode() + payload)
+    connection = connect(server, **how)
+    connection.sendall(request_bytes(body, path, ["Connection: close"]))
     return connection
 
 
