@@ -15,6 +15,7 @@ services:
       GPT2_MODEL: # these two may also come from the shell
       GPT2_API_KEY:
       GPT2_HOST: 0.0.0.0
+      GPT2_ALLOWED_HOST: server ${GPT2_ALLOWED_HOST:-} # Prometheus calls it "server"; other names are refused
       GPT2_PORT: 8000 # in the container; your own GPT2_PORT moves the published port
     ports:
       - 127.0.0.1:${GPT2_PORT:-8000}:8000

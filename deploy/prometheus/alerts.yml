@@ -8,7 +8,19 @@ groups:
         annotations:
           summary: The server does not answer. Unless it is still loading its model, its log says why.
 
-      # The server exits when its engine fails, and may be back before Gpt2Down fires.
+      # The server exits when its engine fails, and may be back between two scrapes, with its error count at zero.
+      - alert: Gpt2Restarted
+        expr: changes(gpt2:start_time_seconds[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The server has restarted. Unless you did that, its log says why.
+
+      - alert: Gpt2WorkerReplaced
+        expr: increase(gpt2:worker_restarts_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: An HTTP worker died or hung, and its open requests were lost. See the server's log.
+
       - alert: Gpt2Restarting
         expr: resets(gpt2:engine_heartbeats_total[30m]) >= 3
         labels: {severity: critical}

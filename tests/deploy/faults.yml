@@ -2,6 +2,10 @@
 # then 15 of the fault.
 Gpt2Down:
   up{job="gpt2-server"}: 1x28 0x1 0x29
+Gpt2Restarted:
+  gpt2:start_time_seconds: 1000x40 2215x19
+Gpt2WorkerReplaced:
+  gpt2:worker_restarts_total: 0x40 1x19
 Gpt2Restarting:
   gpt2:engine_heartbeats_total: 0+30x15 0+30x14 0+30x9 0+30x9 0+30x9
 Gpt2RequestsFailing:

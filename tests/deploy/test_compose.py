@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from app.api.access import AccessRules
 from app.settings import ServerSettings
 from tests.deploy.dockerfile import instructions, setting
 from tests.deploy.programs import DEPLOY, ROOT, read_yaml, run
@@ -43,6 +44,16 @@ def test_settings_come_from_the_env_file_and_the_shell(tmp_path):
     wanted = {"GPT2_MAX_BATCH": "8", "GPT2_API_KEY": "secret", "GPT2_MODEL": "gpt2-medium", "GPT2_PORT": "8000"}
     assert wanted.items() <= server["environment"].items()
     assert [(port["published"], port["target"]) for port in server["ports"]] == [("9000", 8000)]
+
+
+@pytest.mark.parametrize("own", ["", "gpt2.example"])
+def test_the_server_answers_to_prometheus_loopback_and_the_names_that_it_is_given(tmp_path, own):
+    (tmp_path / ".env").write_text(f"GPT2_ALLOWED_HOST={own}\n" if own else "")
+    environment = configure(tmp_path)["server"]["environment"]
+    host = environment["GPT2_HOST"]
+    rules = AccessRules(ServerSettings(host=host, allowed_host=environment["GPT2_ALLOWED_HOST"].split()), host)
+    names = ["server:8000", "127.0.0.1:8000", "localhost:9000", "gpt2.example", "other.example"]
+    assert list(map(rules.allows_host, names)) == [True, True, True, bool(own), False]
 
 
 def test_the_services_find_their_files_and_each_other(tmp_path):

@@ -96,6 +96,11 @@ def test_the_playgrounds_own_origin_is_let_in_and_no_other(front):
         assert front.post("/tokenize", json={"prompt": "One"}, headers={"Origin": origin}).status_code == status
 
 
+def test_a_page_that_points_its_own_name_at_the_proxy_is_refused(front):
+    headers = {"Host": "other.example:8080", "Origin": "http://other.example:8080"}
+    assert front.post("/tokenize", json={"prompt": "One"}, headers=headers).status_code == 403
+
+
 def test_the_largest_body_that_the_server_takes_gets_through(front):
     assert front.post("/tokenize", content=b'{"prompt": "One"}'.ljust(limits.BODY_BYTES)).status_code == 200
 
