@@ -16,6 +16,7 @@ SECTIONS = [
     "processors",
     "step_cost",
     "plain",
+    "bursts",
     "soak",
 ]
 
