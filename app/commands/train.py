@@ -53,7 +53,10 @@ def _prepare(settings: TrainSettings, folder: RunFolder) -> Trainer:
             raise UserError(f"--out is inside {path}, so the run would be read as text: choose a place outside it.")
 
     state = folder.resume(flags) if settings.resume else None
-    with Texts(settings.files, state.record.recipe.column if state else flags.get("column"), folder.path) as texts:
+    column = state.record.recipe.column if state else settings.column
+    reads_tables = state.record.reads_tables if state else True
+    print("Reading the texts", flush=True)
+    with Texts(settings.files, column, folder.path, reads_tables) as texts:
         if state:
             folder.check_texts(state, texts)
         else:

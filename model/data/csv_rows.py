@@ -18,7 +18,6 @@ SUFFIXES = (".csv", ".tsv", ".tab")
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"  # for a file of one column, in which nothing had to be quoted
 _MOST_TITLE_ROWS = 10
-_SAMPLE_ROWS = 200
 _LONGEST_CELL = 2**27  # characters. It bounds what a quote that is never closed can swallow.
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?\n')  # a first line that Excel understands
 _NAME = re.compile(r"[^\W\d][\w/()#:-]*([ .][\w/()#-]+){0,3}|")  # "review", "Review text", "Unnamed: 0", or none
@@ -112,7 +111,7 @@ def _sample_rows(source: Input, dialect: _Dialect) -> tuple[list[_Cells], bool]:
         first_line = 2
     rows: list[_Cells] = []
     try:
-        for row in islice(_rows(lines, dialect, source.name, first_line), _SAMPLE_ROWS):
+        for row in _rows(lines, dialect, source.name, first_line):
             rows.append(row)  # one by one, so that those before an error are kept
     except UserError:
         return rows, not source.sample_is_whole and not lines.read(1)  # the sample may end inside a cell

@@ -1,6 +1,7 @@
 """Reads the texts that a model is trained or scored on, and joins their tokens."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
@@ -28,6 +29,12 @@ def stream_documents(path: Path, column: str | None = None) -> Iterator[Document
                 yield from ([record.text] for record in with_texts(rows, column))
 
 
+def stream_plain_text(path: Path) -> Iterator[Document]:
+    """A file as one document, whatever it holds."""
+    with open_input(path) as source:
+        yield _parts_of(source)
+
+
 def _parts_of(source: Input) -> Iterator[str]:
     with explaining(source.name), source.text() as text:  # the caller reads it, outside the block of `open_input`
         while part := text.read(_PART):
@@ -49,12 +56,13 @@ def separator_of(tokenizer: Tokenizer) -> list[int]:
 
 def stream_tokens(documents: Iterable[str | Document], tokenizer: Tokenizer) -> Iterator[list[int]]:
     """The documents' tokens, with the separator between them and the tokenizer's start tokens before each."""
+    get_separator = cache(lambda: separator_of(tokenizer))  # a vocabulary for one document may lack a line break
     is_first = True
     for document in documents:
         parts = filter(None, tokenizer.encode_stream([document] if isinstance(document, str) else document))
         for number, ids in enumerate(parts):
             if number == 0:
-                separator = [] if is_first else separator_of(tokenizer)
+                separator = [] if is_first else get_separator()
                 yield separator if separator == tokenizer.start_ids else separator + tokenizer.start_ids
                 is_first = False
             yield ids

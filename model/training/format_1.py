@@ -1,4 +1,4 @@
-"""Converts the vocabulary in a training state of format 1, which held tokens and merges rather than tokenizer.json."""
+"""Converts a training state of format 1, whose vocabulary held tokens and merges rather than tokenizer.json."""
 
 from typing import Any, Literal
 
@@ -23,7 +23,7 @@ def convert_record(record: bytes) -> bytes:
     """The JSON of a format 1 record, as format 2 has it."""
     fields = msgspec.json.decode(record, type=dict[str, msgspec.Raw])
     old = msgspec.json.decode(fields["vocabulary"], type=_Vocabulary)
-    return msgspec.json.encode({**fields, "vocabulary": _converted(old)})
+    return msgspec.json.encode({**fields, "vocabulary": _converted(old), "reads_tables": False})
 
 
 def _converted(old: _Vocabulary) -> Vocabulary:

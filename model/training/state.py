@@ -31,6 +31,7 @@ class Record(msgspec.Struct, kw_only=True):
     bigram: bool
     vocabulary: Vocabulary
     text_digest: str
+    reads_tables: bool = True  # runs from format 1 read CSV and .json files as plain text, and go on doing so
     generation_config: dict[str, Any] = {}  # of the model that is being tuned
     losses: list[float] = []  # one a step
     validation_losses: dict[int, float] = {}  # by step

@@ -8,7 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Self
 
-from model.data.documents import Document, stream_documents
+from model.data.documents import Document, stream_documents, stream_plain_text
+from model.data.json_rows import LINES_SUFFIXES
 from model.errors import UserError
 from model.files import writing
 
@@ -18,14 +19,15 @@ _PART = 2**16  # characters
 class Texts:
     """The documents of each input, which is a file or a folder. Empty documents are left out."""
 
-    def __init__(self, paths: Sequence[Path], column: str | None, folder: Path) -> None:
-        """`folder` is on the disk that is to hold them."""
+    def __init__(self, paths: Sequence[Path], column: str | None, folder: Path, reads_tables: bool = True) -> None:
+        """`folder` is on the disk that is to hold them. Without `reads_tables`, only JSON Lines files hold records."""
         self._lengths: list[array[int]] = []  # of each input's documents, in characters
         with writing(folder):
             self._file = TemporaryFile("w+", encoding="utf-8", newline="", dir=folder)  # noqa: SIM115 (see `close`)
             try:
                 for path in paths:
-                    self._add(path, column)
+                    is_plain = not reads_tables and path.suffix.lower() not in LINES_SUFFIXES
+                    self._add(path, stream_plain_text(path) if is_plain else stream_documents(path, column))
                 self._file.flush()
             except BaseException:
                 self.close()
@@ -41,8 +43,8 @@ class Texts:
         with suppress(OSError):  # on a full disk, what is still buffered cannot be written
             self._file.close()
 
-    def _add(self, path: Path, column: str | None) -> None:
-        lengths = (sum(map(self._file.write, document)) for document in stream_documents(path, column))
+    def _add(self, path: Path, documents: Iterator[Document]) -> None:
+        lengths = (sum(map(self._file.write, document)) for document in documents)
         self._lengths.append(array("q", filter(None, lengths)))
         if not self._lengths[-1]:
             raise UserError(f"{path} holds no text: fill it or leave it out.")

@@ -43,6 +43,11 @@ def test_a_run_resumes(kind, tmp_path):
     assert_same_tokens(model.load_tokenizer(folder), kind)
 
 
-def test_a_state_alone_resumes(tmp_path):
-    shutil.copy(FIXTURES / "format-1.state", tmp_path / STATE)
-    assert run(tmp_path, resume=True).losses[3:] == pytest.approx([2.53706, 2.51314, 2.55772], abs=1e-4)
+@pytest.mark.parametrize("name", ["counting.txt", "counting.csv", "counting.json"])
+def test_a_state_alone_resumes_on_a_file_that_it_read_as_plain_text(name, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    shutil.copy(FIXTURES / "format-1.state", out / STATE)
+    shutil.copy(TEXT, tmp_path / name)
+    for _ in range(2):  # the second time from the state of today's format that the first wrote
+        losses = run(out, [tmp_path / name], resume=True).losses
+        assert losses[3:] == pytest.approx([2.53706, 2.51314, 2.55772], abs=1e-4)
