@@ -9,6 +9,7 @@ SECTIONS = [
     "interfaces",
     "latency",
     "startup",
+    "llm",
     "library",
     "loading",
     "growth",
