@@ -47,6 +47,7 @@ def new_request(seed: int) -> Request:
     body: dict[str, Any]
     if path == "/":
         body = {"inputs": prompt, "parameters": options | {"max_new_tokens": tokens, "details": True}}
+        body["parameters"].pop("logprobs", None)
     else:
         body = {"prompt": prompt, "max_tokens": tokens} | options
         body.pop("top_n_tokens", None)
