@@ -1,73 +1,77 @@
 """Every instruction set computes the same bits. Numba fixes its target at import, so each has a process."""
 
+import json
 import os
 import platform
+import re
 import subprocess
 import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from llvmlite import binding
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="compares x86 targets")
-
-HOST = binding.get_host_cpu_features()
-SCRIPT = """
-import hashlib
-from model.backends.cpu import tiles
-{patch}
-from model.backends.cpu.backend import CpuBackend
-from model.backends.step import Capacity
-from tests.steps import draws, page_table, random_network, step
-
-network = random_network(vocab_size=99, context=32, width=96, layers=1, heads=2)
-table, digest = page_table(1, 32), hashlib.sha256()
-for weights in ("int16", "int12", "int8"):
-    backend = CpuBackend(network, Capacity(1, 32, 32, 2, 99), 2, weights)
-    for rows in (1, 2, 3, 4, 5, 6, 7, 9, 29):
-        one = step(table, (0, 0, range(rows)), draw=draws(range(rows), top_k=20, top_p=0.9))
-        digest.update(backend.forward(one).numpy().tobytes())
-        digest.update(backend.draw(one).numpy().tobytes())
-print(tiles.INSTRUCTIONS, digest.hexdigest())
-"""
-# Without the hardware, AVX-512's tiles and layout run with the portable multiplication in place of one instruction.
-AS_AVX512 = """
-source = open(tiles.__file__).read().replace('"+avx512bw" in _FEATURES', "True")
-exec(source.replace('"llvm.x86.avx512.pmaddw.d.512"', '""'), vars(tiles))
-"""
-COMPILE_ONLY = """
-from numba import njit, types
-from model.backends.cpu.tiles import multiply_stored
-
-@njit((types.int64, types.float32[::1], types.int16[::1], types.uint8[::1]), _nrt=False)
-def tile(rows, out, x, block):
-    multiply_stored(rows, 12, 128, out, x, out, block)
-
-print(tile.inspect_asm(tile.signatures[0]))
-"""
+from model.backends.cpu.instructions import INSTRUCTIONS, choose
+from tests.cpu.fingerprint import fingerprint
 
 
-def start(script, cache, features=None):
-    env = os.environ | {"NUMBA_CACHE_DIR": str(cache)} if cache else os.environ
-    if features:
-        env = env | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
-    root = Path(__file__).parents[2]
-    return subprocess.Popen([sys.executable, "-c", script], env=env, cwd=root, stdout=subprocess.PIPE, text=True)
+def run_module(*arguments, **variables):
+    command = [sys.executable, "-m", *arguments]
+    return subprocess.check_output(command, env=os.environ | variables, cwd=Path(__file__).parents[2], text=True)
 
 
-@pytest.mark.skipif(not HOST.get("avx2"), reason="needs AVX2")
-def test_avx512_avx2_and_the_portable_path_give_the_same_logits_and_tokens(tmp_path):
-    plain = SCRIPT.format(patch="")
-    if HOST.get("avx512bw"):
-        runs = [start(plain, None), start(plain, tmp_path / "avx2", "+avx2,+fma,+f16c")]
-    else:
-        runs = [start(SCRIPT.format(patch=AS_AVX512), tmp_path / "avx512"), start(plain, None)]
-    runs.append(start(plain, tmp_path / "portable", "+avx,+fma,+f16c"))
-    names, digests = zip(*(run.communicate()[0].split() for run in runs), strict=True)
-    assert names == ("AVX-512", "AVX2", "portable")
-    assert len(set(digests)) == 1
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compares x86 targets")
+def test_every_x86_instruction_set_gives_the_same_logits_and_tokens(tmp_path):
+    host = binding.get_host_cpu_features()
+    features = {"SSE2": "sse2", "AVX2": "avx2", "AVX-VNNI": "avxvnni", "AVX-512": "avx512bw"}  # none with F16C
+    names = [name for name, feature in features.items() if host.get(feature) and name != INSTRUCTIONS.name]
+    names += [] if INSTRUCTIONS.winograd else ["stand-in"]
+
+    def run(name):
+        variables = {"NUMBA_CACHE_DIR": str(tmp_path / name)}
+        if name in features:
+            variables |= {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+" + features[name]}
+        return run_module("tests.cpu.fingerprint", name, **variables).split()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(run, names)) == [[fingerprint(), name] for name in names]
 
 
-def test_the_avx512_tile_compiles_to_its_pair_multiplying_instruction(tmp_path):
-    assembly, _ = start(COMPILE_ONLY, tmp_path, "+avx512f,+avx512bw,+avx512vl,+avx512vnni,+fma,+f16c").communicate()
-    assert any("zmm" in line and ("vpdpwssd" in line or "vpmaddwd" in line) for line in assembly.splitlines())
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="is about x86")
+@pytest.mark.parametrize("variables", [{"NUMBA_ENABLE_AVX": "0"}, {"NUMBA_CPU_NAME": "generic"}], ids=str)
+def test_features_that_numba_is_told_to_leave_alone_are_not_used(variables):
+    script = "from model.backends.cpu.instructions import INSTRUCTIONS; print(INSTRUCTIONS.name)"
+    assert subprocess.check_output([sys.executable, "-c", script], env=os.environ | variables, text=True) == "SSE2\n"
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        (("arm64-apple-darwin24.0.0", "apple-m2", ""), "NEON dotprod"),
+        (("aarch64-unknown-linux-gnu", "cortex-a72", "+neon,-dotprod"), "NEON"),
+        (("powerpc64le-unknown-linux-gnu", "pwr9", ""), "portable"),
+    ],
+)
+def test_other_machines_get_their_own_instructions(target, name):
+    assert choose(*target).name == name
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [
+        ("x86_64 znver5 +avx512bw,+avx512vnni", {"int8": {"vpdpbusd": 24}, "winograd": {"vpdpwssd": 80}}),
+        ("x86_64 skylake-avx512 +avx512bw", {"int12": {"vpmaddwd": 24}}),
+        ("aarch64 neoverse-n1 +dotprod", {"int8": {"sdot": 24}, "int12": {"smlal": 12, "smlal2": 12}}),
+        ("aarch64 cortex-a72 +neon", {"int8": {"smlal": 12, "smlal2": 12}}),
+    ],
+)
+def test_the_tiles_loops_multiply_with_no_shuffles_and_no_spills(target, expected):
+    architecture, cpu, features = target.split()
+    loops = json.loads(run_module("tests.cpu.assembly", f"{architecture}-linux-gnu", cpu, features))
+    for name, counts in expected.items():
+        found = Counter(line.split()[0] for line in loops[name].splitlines())
+        assert {instruction: found[instruction] for instruction in counts} == counts
+    for loop in loops.values():
+        assert not re.search(r"\t(ext|uzp|zip|trn|tbl|rev|dup|addp|vpshuf|vperm|vpunpck)|%rsp|\[sp", loop)

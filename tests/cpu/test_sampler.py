@@ -5,11 +5,12 @@ import torch
 import transformers
 
 from model.backends.cpu.backend import CpuBackend
-from model.backends.step import Capacity
+from model.backends.step import NOT_FINITE, Capacity
 from model.networks.sampling import filtered
 from tests.steps import draws, page_table, random_network, step
 
-VOCAB, DRAWS = 700, 6000
+VOCAB = 700
+DRAWS = 6000
 LOGITS = torch.randn(VOCAB, generator=torch.Generator().manual_seed(0)) * 3 - 90  # GPT-2's lie near -90
 FILTERS = [
     {"temperature": 1.0},
@@ -79,8 +80,11 @@ def test_ties_stay_together_and_banned_tokens_never_come(draw, filters):
 
 
 @pytest.mark.parametrize("filters", [*FILTERS, {"temperature": 0}], ids=str)
-def test_nan_logits_give_some_token_and_no_hang(draw, filters):
-    assert 0 <= draw(torch.nan, [1], **filters) < VOCAB
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_one_logit_that_is_not_finite_spoils_its_own_draw(draw, filters, value):
+    logits = LOGITS.repeat(4, 1)
+    logits[[0, 1, 2], [0, 333, VOCAB - 1]] = value
+    assert draw(logits, [1] * 4, **filters).tolist() == [NOT_FINITE] * 3 + draw(LOGITS, [1], **filters).tolist()
 
 
 def test_a_draw_depends_on_its_own_key_and_settings_alone(draw):

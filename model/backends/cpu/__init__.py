@@ -1,1 +1,1 @@
-"""The CPU back end: integer matrix products and fp16 attention, compiled by Numba."""
+"""The CPU back end: integer matrix products and attention, compiled by Numba."""

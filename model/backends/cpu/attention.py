@@ -1,113 +1,243 @@
-"""Causal attention over the paged cache.
+"""Causal attention over the paged cache, in integers: queries and probabilities are rounded to int16.
 
-A page holds 16 tokens: for each layer, every head's keys and then every head's values, as 16 x 16 blocks of fp16.
-Keys are [dimension, token] and values are [token, dimension], so one tile routine serves both products.
+A task takes up to QUERY_ROWS rows of one sequence, which share the reading of its keys and values.
 """
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from model.backends.cpu.cache import (
+    DECODING_ROWS,
+    QUERY_ROWS,
+    CacheTile,
+    block_bytes,
+    keys_start,
+    multiply_cached,
+    values_start,
+)
+from model.backends.cpu.formats import CACHE_LINE, SCALES_BYTES, CacheLayout
+from model.backends.cpu.jit import inlined, kernel
+from model.backends.cpu.rounding import hadamard_size, largest_integer, rotate, rotate_and_scale
 from model.backends.cpu.simd import (
     LOG2_E,
     Pointer,
-    Vec,
     at,
     exp2,
     full,
-    kernel,
+    keep_first,
+    larger,
+    largest,
     load,
-    maximum,
+    load_int32,
+    prefetch,
     store,
-    store_half,
-    store_half_column,
+    store_int16,
     total,
 )
-from model.backends.cpu.state import Batch, Memory, Phase, Rows
-from model.backends.cpu.tiles import TILE_ROWS, multiply_halves
-from model.backends.step import PAGE
+from model.backends.cpu.state import Batch, Buffers, Phase, Rows
+from model.backends.step import PAGE, pages_for
+
+# Decoding waits for memory, which is quicker in long runs. So a task with few rows takes this many neighbouring heads.
+DECODING_HEADS = 6
+# The scratch space has a column for each of a task's queries: one row in one head. The count is odd, so that a
+# column's vectors do not compete for the same cache sets.
+COLUMNS = max(QUERY_ROWS, DECODING_HEADS * DECODING_ROWS) | 1
+STRIDE = 16 * COLUMNS
 
 
-def page_size(layers: int, heads: int, head_width: int) -> int:
-    """In fp16 values. An odd number of 4 KB: otherwise one head's pages would all compete for the same cache sets."""
-    return (-(-layers * heads * 2 * PAGE * head_width // 2048) | 1) * 2048
+class Scratch(NamedTuple):
+    """A thread's scratch space. Each part but the first is [vectors, COLUMNS, 16]."""
+
+    factors: Any  # [COLUMNS]: what each query's integer sums are to be multiplied by
+    queries: Any  # a vector for every sixteen dimensions
+    mixed: Any  # likewise: the weighted sums of the values
+    scores: Any  # a vector for every page; they become the probabilities
 
 
-@kernel
-def layer_start(memory: Memory, layer: int) -> int:
-    return layer * 2 * memory.heads * memory.head_width * PAGE
-
-
-@kernel
-def store_key_or_value(memory: Memory, batch: Batch, layer: int, row: int, column: int, y: Vec) -> None:
-    """`column` counts through every head's keys, then every head's values."""
-    position = batch.positions[row]
-    page = at(memory.cache, batch.page_table[batch.slots[row], position // PAGE] * memory.cache.shape[1])
-    block = at(page, layer_start(memory, layer) + column * PAGE)
-    if column < memory.heads * memory.head_width:
-        store_half_column(block, position % PAGE, y)
-    else:
-        store_half(block, position % PAGE * 16, y)
+def scratch_floats(head_width: int, context: int) -> int:
+    return STRIDE * (1 + 2 * head_width // 16 + pages_for(context))
 
 
 @kernel
-def exponentiate(scores: Pointer, length: int, scale: float) -> float:
-    """Turns scores into unnormalised probabilities, with zeros after `length`. Returns their sum."""
-    store(scores, length, -np.inf)
-    top, mass = maximum(scores, length), full(0.0)
-    for t in range(0, length, 16):
-        weights = exp2((load(scores, t) - top) * (scale * LOG2_E))
-        store(scores, t, weights)
-        mass = mass + weights
-    store(scores, length, 0.0)
-    summed: float = total(mass)
-    return summed
+def divide_scratch(floats: Pointer, head_width: int) -> Scratch:
+    size = STRIDE * head_width // 16
+    return Scratch(floats, at(floats, STRIDE), at(floats, STRIDE + size), at(floats, STRIDE + 2 * size))
+
+
+class Pages(NamedTuple):
+    """The keys or the values of a task's first head, in each of its sequence's pages."""
+
+    start: Any  # where they are in the cache's first page
+    table: Any
+    page_bytes: Any
+    count: Any
 
 
 @kernel
-def attend(memory: Memory, batch: Batch, phase: Phase, rows: Rows, task: int, scratch: Pointer) -> None:
-    """Replaces a tile's queries by their results, for one head or a few neighbouring ones.
+def page_at(pages: Pages, index: int) -> Pointer:
+    return at(pages.start, pages.table[index] * pages.page_bytes)
 
-    A row's sums run over the same terms in the same order in any tile; later rows' tokens only add zeros.
+
+@kernel
+def softmax(scores: Pointer, factor: float, length: int, scales: Pages, value_limit: int) -> float:
+    """Turns a query's integer scores into int16 probabilities, times the values' scales. Returns their own scale.
+
+    Tokens from `length` on get zero, whatever their scales hold, NaN included.
     """
-    tile, first_head = divmod(task, memory.heads)
-    first, height, width = rows.tile_firsts[tile], rows.tile_counts[tile], memory.head_width
-    # Decoding waits for memory, which is quicker in long runs. So the lower the tile, the more heads a task takes.
-    if first_head % (TILE_ROWS // height):
-        return
-    heads = min(TILE_ROWS // height, memory.heads - first_head)
-    length = batch.positions[first] + height  # the tokens that the last row sees
-    pages, page_stride = batch.page_table[batch.slots[first]], memory.cache.shape[1]
-    keys = at(memory.cache, layer_start(memory, phase.layer) + first_head * width * PAGE)
-    values = at(keys, memory.heads * width * PAGE)
-    query_stride, stride = memory.activations.shape[1], (length // 16 + 2) * 16
-    queries = at(memory.activations, first * query_stride + first_head * width)
-    # masses [heads * height], mixed [height, heads * width], scores [heads * height, stride]
-    masses, mixed, scores = scratch, at(scratch, 16), at(scratch, 16 + TILE_ROWS * width)
+    peak = full(-np.inf)
+    for page in range(scales.count):
+        score = load_int32(scores, page * STRIDE) * load(page_at(scales, page), 0) * factor
+        score = keep_first(score, length - page * PAGE, -np.inf)
+        store(scores, page * STRIDE, score)
+        peak = larger(peak, score)
+    top = largest(peak)
+    mass = full(0.0)
+    summed = full(0.0)
+    peak = full(0.0)
+    for page in range(scales.count):
+        probability = exp2(load(scores, page * STRIDE) - top)
+        weight = keep_first(probability * load(page_at(scales, page), 4 * PAGE), length - page * PAGE, 0.0)
+        store(scores, page * STRIDE, weight)
+        mass = mass + probability
+        summed = summed + weight
+        peak = larger(peak, weight)
+    # Rounding at most doubles a weight, so the sum of their products with the values stays inside an int32.
+    scale = max(largest(peak) / 32767, total(summed) * (value_limit + 1) / 2**30) + 0 * total(summed)
+    for page in range(scales.count):
+        store_int16(scores, page * STRIDE, load(scores, page * STRIDE) * (1 / scale))
+    result: float = scale / total(mass)
+    return result
 
-    for t in range(0, length, PAGE):
-        page = at(keys, pages[t // PAGE] * page_stride)
-        following = at(values, pages[0] * page_stride)
-        if t + PAGE < length:
-            following = at(keys, pages[t // PAGE + 1] * page_stride)
-        for row in range(heads * height):
-            store(scores, row * stride + t, 0.0)
-        for head in range(heads):
-            d, out = head * width, at(scores, head * height * stride + t)
-            block, ahead = at(page, d * PAGE), at(following, d * PAGE)
-            multiply_halves(height, width, out, stride, at(queries, d), query_stride, block, ahead)
-    for row in range(heads * height):
-        masses[row] = exponentiate(at(scores, row * stride), length - height + row % height + 1, phase.constant)
-    for d in range(0, height * heads * width, 16):
-        store(mixed, d, 0.0)
-    for t in range(0, length, PAGE):
-        count = min(PAGE, length - t)  # the rest of the last page may hold anything, NaN included
-        page = at(values, pages[t // PAGE] * page_stride)
-        following = at(values, pages[min(t + PAGE, length - 1) // PAGE] * page_stride)
-        for head in range(heads):
-            weights = at(scores, head * height * stride + t)
-            for d in range(head * width, (head + 1) * width, 16):
-                block, ahead = at(page, d * PAGE), at(following, d * PAGE)
-                multiply_halves(height, count, at(mixed, d), heads * width, weights, stride, block, ahead)
-    for row in range(height):
-        for d in range(0, heads * width, 16):
-            result = load(mixed, row * heads * width + d) / masses[d // width * height + row]
-            store(queries, row * query_stride + d, result)
+
+class Task(NamedTuple):
+    """Some rows of one sequence, in one head or a few neighbouring ones."""
+
+    heads: Any
+    rows: Any
+    tile_height: Any  # columns of scratch space for each head; those past `rows` are computed but not used
+    length: Any  # the tokens that the first row sees
+    activations: Any  # the first row's query in the first head
+    row_stride: Any
+    keys: Pages
+    values: Pages
+
+
+@kernel
+def round_queries(task: Task, scratch: Scratch, width: int, attention_scale: float) -> None:
+    for head in range(task.heads):
+        for row in range(task.rows):
+            column = head * task.tile_height + row
+            query = at(task.activations, row * task.row_stride + head * width)
+            scale = rotate_and_scale(query, width, largest_integer(16))
+            scratch.factors[column] = scale * attention_scale * LOG2_E / hadamard_size(width)
+            for i in range(width // 16):
+                store_int16(scratch.queries, i * STRIDE + 16 * column, load(query, 16 * i) * (1 / scale))
+
+
+@inlined
+def multiply_keys(task: Task, scratch: Scratch, layout: CacheLayout) -> None:
+    for page in range(task.keys.count):
+        current = page_at(task.keys, page)
+        following = page_at(task.keys, page + 1) if page + 1 < task.keys.count else page_at(task.values, 0)
+        for column in range(task.heads * task.tile_height):
+            store(scratch.scores, page * STRIDE + 16 * column, 0.0)
+        for head in range(task.heads):
+            place = head * layout.key_bytes
+            prefetch(following, place)  # the scales
+            prefetch(following, place + CACHE_LINE)
+            tile = CacheTile(
+                rows=task.tile_height,
+                count=layout.head_width // 16,
+                out=at(scratch.scores, page * STRIDE + 16 * head * task.tile_height),
+                x=at(scratch.queries, 16 * head * task.tile_height),
+                x_stride=STRIDE,
+                blocks=at(current, place + SCALES_BYTES),
+                bits=layout.key_bits,
+                ahead=at(following, place + SCALES_BYTES),
+            )
+            multiply_cached(tile)
+
+
+@inlined
+def multiply_values(task: Task, scratch: Scratch, layout: CacheLayout) -> None:
+    vectors = layout.head_width // 16
+    for i in range(vectors * COLUMNS):
+        store(scratch.mixed, 16 * i, 0.0)
+    for page in range(task.values.count):
+        current = page_at(task.values, page)
+        following = page_at(task.values, min(page + 1, task.values.count - 1))
+        for head in range(task.heads):
+            for i in range(vectors):
+                place = (head * vectors + i) * block_bytes(layout.value_bits)
+                tile = CacheTile(
+                    rows=task.tile_height,
+                    count=1,
+                    out=at(scratch.mixed, i * STRIDE + 16 * head * task.tile_height),
+                    x=at(scratch.scores, page * STRIDE + 16 * head * task.tile_height),
+                    x_stride=STRIDE,
+                    blocks=at(current, place),
+                    bits=layout.value_bits,
+                    ahead=at(following, place),
+                )
+                multiply_cached(tile)
+
+
+@kernel
+def store_results(task: Task, scratch: Scratch, width: int) -> None:
+    for head in range(task.heads):
+        for row in range(task.rows):
+            column = head * task.tile_height + row
+            result = at(task.activations, row * task.row_stride + head * width)
+            factor = scratch.factors[column] / hadamard_size(width)
+            for i in range(width // 16):
+                store(result, 16 * i, load_int32(scratch.mixed, i * STRIDE + 16 * column) * factor)
+            rotate(result, width)  # back from the values' rotation
+
+
+@kernel
+def compute(task: Task, layout: CacheLayout, attention_scale: float, floats: Pointer) -> None:
+    scratch = divide_scratch(floats, layout.head_width)
+    round_queries(task, scratch, layout.head_width, attention_scale)
+    multiply_keys(task, scratch, layout)
+    limit = largest_integer(layout.value_bits)
+    for head in range(task.heads):
+        scales = Pages(at(task.keys.start, head * layout.key_bytes), *task.keys[1:])
+        for row in range(task.rows):
+            column = head * task.tile_height + row
+            scores = at(scratch.scores, 16 * column)
+            scratch.factors[column] = softmax(scores, scratch.factors[column], task.length + row, scales, limit)
+    multiply_values(task, scratch, layout)
+    store_results(task, scratch, layout.head_width)
+
+
+@inlined
+def attend(buffers: Buffers, batch: Batch, phase: Phase, rows: Rows, number: int, floats: Pointer) -> None:
+    """Replaces a tile's queries by their results.
+
+    A row's sums have the same terms in any tile: later rows' tokens only add zeros.
+    """
+    layout = buffers.layout
+    tile, first_head = divmod(number, layout.heads)
+    first_row = rows.tile_firsts[tile]
+    height = rows.tile_counts[tile]
+    heads = DECODING_HEADS if height <= DECODING_ROWS else 1
+    if first_head % heads:
+        return
+    position = batch.positions[first_row]
+    page_count = -(-(position + height) // PAGE)
+    table = at(batch.page_table, batch.slots[first_row] * batch.page_table.shape[1])
+    keys = at(buffers.cache, keys_start(layout, phase.layer, first_head))
+    values = at(buffers.cache, values_start(layout, phase.layer, first_head))
+    row_stride = buffers.activations.shape[1]
+    task = Task(
+        heads=min(heads, layout.heads - first_head),
+        rows=height,
+        tile_height=1 if height == 1 else DECODING_ROWS if height <= DECODING_ROWS else QUERY_ROWS,
+        length=position + 1,
+        activations=at(buffers.activations, first_row * row_stride + first_head * layout.head_width),
+        row_stride=row_stride,
+        keys=Pages(keys, table, layout.page_bytes, page_count),
+        values=Pages(values, table, layout.page_bytes, page_count),
+    )
+    compute(task, layout, phase.constant, floats)

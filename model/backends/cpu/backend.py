@@ -7,21 +7,28 @@ import torch
 from torch import Tensor
 
 from model.backends.base import Backend
-from model.backends.cpu.attention import page_size
-from model.backends.cpu.quantise import round_up
+from model.backends.cpu import attention, linear, sampler
+from model.backends.cpu.cache import QUERY_ROWS
+from model.backends.cpu.formats import BITS, cache_layout, round_up
+from model.backends.cpu.instructions import INSTRUCTIONS
 from model.backends.cpu.recorder import Recorder
-from model.backends.cpu.state import PHASE, Batch, Kind, Memory, Rows, allocate
-from model.backends.cpu.threads import Team
-from model.backends.cpu.tiles import BLOCK, INSTRUCTIONS, PANEL, TILE_ROWS
+from model.backends.cpu.state import PHASE, Batch, Buffers, DrawSettings, Kind, Rows, allocate
+from model.backends.cpu.threads import ThreadPool
+from model.backends.cpu.tiles import BLOCK, PANEL
 from model.backends.step import Capacity, Ints, Step
 from model.machine import Weights
 from model.networks.gpt2 import GPT
 
-BITS: dict[Weights, int] = {"int16": 16, "int12": 12, "int8": 8}
 # Bytes between two threads' scratch space. A core prefetches past the end of its own, which without a gap keeps taking
 # the other's cache lines away: that made a step of 16 rows half as slow again.
 THREAD_GAP = 1 << 16
 FEW = 4  # rows of logits that one thread is through with before another has woken
+
+
+def lone_phase(kind: Kind) -> np.ndarray:
+    phases = np.zeros(1, PHASE)
+    phases["kind"] = kind
+    return phases
 
 
 class CpuBackend(Backend):
@@ -30,71 +37,92 @@ class CpuBackend(Backend):
 
     def __init__(self, network: GPT, capacity: Capacity, threads: int, weights: Weights = "int12") -> None:
         config = network.config
-        self.description = f"Numba, {INSTRUCTIONS}, {weights} weights, {threads} thread{'s' * (threads > 1)}"
-        recorder = Recorder(config, capacity.vocab_size, BITS[weights])
+        self.description = f"Numba, {INSTRUCTIONS.name}, {weights} weights, {threads} thread{'s' * (threads > 1)}"
+        layout = cache_layout(config, weights)
+        recorder = Recorder(config, capacity.vocab_size, layout.head_width, BITS[weights].weights)
         network(torch.empty(0), recorder)
-        self.wte, self.wpe, self.phases = recorder.wte, recorder.wpe, recorder.phases()
-        self.draw_phase, self.log_softmax_phase = np.zeros((2, 1), PHASE)
-        self.draw_phase["kind"], self.log_softmax_phase["kind"] = Kind.DRAW, Kind.LOG_SOFTMAX
-        self.team = Team(threads)
+        self.wte = recorder.wte
+        self.wpe = recorder.wpe
+        self.forward_phases = recorder.phases()
+        self.draw_phase = lone_phase(Kind.DRAW)
+        self.log_softmax_phase = lone_phase(Kind.LOG_SOFTMAX)
+        self.forward_and_draw_phases = np.concatenate([self.forward_phases, self.draw_phase])
 
-        rows, head_width, vocabulary = capacity.rows, recorder.head_width, round_up(capacity.vocab_size, PANEL)
-        widest = round_up(int(self.phases["inputs"].max()), BLOCK)
-        scratch = max(rows * PANEL, 2 * vocabulary, BLOCK, TILE_ROWS * (config.context + head_width + 48))
-        cache_shape = capacity.pages, page_size(config.layers, config.heads, head_width)
-        cache, self.cache_mapping = allocate(cache_shape, np.uint16, huge_pages=True)
+        rows = capacity.rows
+        vocabulary = round_up(capacity.vocab_size, PANEL)
+        widest = round_up(max(3 * config.heads * layout.head_width, config.hidden_width), BLOCK)
+        scratch = max(
+            linear.scratch_floats(rows),
+            attention.scratch_floats(layout.head_width, config.context),
+            sampler.scratch_floats(vocabulary),
+        )
+        cache, self.cache_mapping = allocate((capacity.pages, layout.page_bytes), np.uint8, huge_pages=True)
         (logits, logprobs), self.logits_mapping = allocate((2, capacity.picks, vocabulary), np.float32, huge_pages=True)
-        self.memory = Memory(
+        self.buffers = Buffers(
             config.width,
-            config.heads,
-            head_width,
+            layout,
             *recorder.quantised(threads),
             cache=cache,
             # A further 16 floats a row keep the rows of a column out of each other's cache sets.
             residual=allocate((rows, round_up(config.width, PANEL) + 16), np.float32)[0],
             activations=allocate((rows, widest + 16), np.float32)[0],
-            packed=allocate((rows * widest,), np.int16)[0],
+            packed=allocate((2 * rows * widest,), np.uint8)[0],
             packed_scales=np.zeros(rows * widest // BLOCK, np.float32),
+            packed_excess=np.zeros(rows * widest // BLOCK, np.int32),
             packed_offsets=np.zeros(rows, np.float32),
             logits=logits,
             logprobs=logprobs,
             drawn=np.zeros(capacity.picks, np.int32),
             scratch=allocate((threads, round_up(scratch, 16) + THREAD_GAP // 4), np.float32)[0],
-            widened=allocate((threads, 2 * BLOCK * PANEL + THREAD_GAP), np.uint8)[0],
+            widened=allocate((threads, linear.WIDENED_BYTES + THREAD_GAP), np.uint8)[0],
         )
         self.logits = torch.from_numpy(logits)[:, : capacity.vocab_size]
-        self.drawn = torch.from_numpy(self.memory.drawn)
+        self.drawn = torch.from_numpy(self.buffers.drawn)
+        self.pool = ThreadPool(threads)
 
-    def forward(self, step: Step) -> Tensor:
+    def _begin(self, step: Step) -> None:
+        """Embeds the step's tokens, and cuts its rows into tiles for attention."""
         count = len(step.tokens)
-        np.add(self.wte[step.tokens], self.wpe[step.positions], out=self.memory.residual[:count, : self.memory.width])
-        firsts, counts = step.tiles(TILE_ROWS)
+        residual = self.buffers.residual[:count, : self.buffers.width]
+        np.add(self.wte[step.tokens], self.wpe[step.positions], out=residual)
+        firsts, counts = step.tiles(QUERY_ROWS)
         wanted = np.zeros(len(firsts), np.bool_)
         wanted[firsts.searchsorted(step.picks, "right") - 1] = True
         every_row = Rows(np.arange(count, dtype=np.int32), firsts, counts)
         picked = Rows(step.picks, firsts[wanted], counts[wanted])
-        self.batch = Batch((every_row, picked), step.positions, step.slots, step.page_table, **vars(step.draws))
-        self.team.run(self.phases, self.memory, self.batch)
+        draws = DrawSettings(**vars(step.draws))
+        self.batch = Batch((every_row, picked), step.positions, step.slots, step.page_table, draws)
+
+    def forward(self, step: Step) -> Tensor:
+        self._begin(step)
+        self.pool.run(self.forward_phases, self.buffers, self.batch)
         return self.logits[: len(step.picks)]
 
     def logprobs(self, picks: Ints) -> Tensor:
         rows = self.batch.rows[0]._replace(indices=picks)
-        self.team.run(self.log_softmax_phase, self.memory, self.batch._replace(rows=(rows, rows)), len(picks) <= FEW)
-        return torch.from_numpy(self.memory.logprobs[: len(picks), : self.logits.shape[1]])
+        batch = self.batch._replace(rows=(rows, rows))
+        self.pool.run(self.log_softmax_phase, self.buffers, batch, alone=len(picks) <= FEW)
+        return torch.from_numpy(self.buffers.logprobs[: len(picks), : self.logits.shape[1]])
 
     def draw(self, step: Step) -> Tensor:
-        self.team.run(self.draw_phase, self.memory, self.batch, len(step.draws) <= FEW)
+        self.pool.run(self.draw_phase, self.buffers, self.batch, alone=len(step.draws) <= FEW)
+        return self.drawn[: len(step.draws)]
+
+    def forward_and_draw(self, step: Step) -> Tensor:
+        self._begin(step)
+        self.pool.run(self.forward_and_draw_phases, self.buffers, self.batch)
         return self.drawn[: len(step.draws)]
 
     def copy_page(self, source: int, target: int) -> None:
-        self.memory.cache[target] = self.memory.cache[source]
+        self.buffers.cache[target] = self.buffers.cache[source]
 
     def rest(self, free_pages: list[int]) -> None:
         self.logits_mapping.madvise(mmap.MADV_DONTNEED)
-        free = np.zeros(len(self.memory.cache) + 2, np.bool_)
+        free = np.zeros(len(self.buffers.cache) + 2, np.bool_)
         free[1:][free_pages] = True
-        edges = np.flatnonzero(free[1:] != free[:-1]) * self.memory.cache.strides[0]  # where each run starts and ends
+        edges = np.flatnonzero(free[1:] != free[:-1]) * self.buffers.layout.page_bytes  # where runs start and end
         for first, end in edges.reshape(-1, 2).tolist():
-            first, end = round_up(first, mmap.PAGESIZE), end - end % mmap.PAGESIZE
+            first = round_up(first, mmap.PAGESIZE)
+            end -= end % mmap.PAGESIZE
             if first < end:
                 self.cache_mapping.madvise(mmap.MADV_DONTNEED, first, end - first)

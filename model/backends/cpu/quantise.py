@@ -1,28 +1,31 @@
 """Turns an fp32 matrix into the integers that the tiles read. It needs no calibration data.
 
-Three exact rearrangements come first, and they are why so few bits are enough:
+Four exact rearrangements come first, and they are why so few bits are enough:
 
 - A layer norm's gain and bias move into the matrix that follows it.
 - Each input's mean weight is taken out. The kernel adds the means' product with the row, in fp32, to every output.
-- Each input's weights are levelled to the same size, and the activation takes the factor. Outliers thus end up in
-  the activations, which have 16 bits.
+- Each input's weights are levelled to the same size, and the activation takes the factor.
+- Each block of inputs is rotated (rounding.py), and so is the activation. The inputs get random signs before that, or
+  activations that are mostly positive would add up to an outlier of their own.
 
 A matrix is stored panel by panel, and a panel block by block: PANEL fp32 scales, then the block's lines.
 """
 
-from collections.abc import Callable
+import hashlib
 from typing import NamedTuple
 
 import numpy as np
+from numba import types
 from numpy.typing import NDArray
 
-from model.backends.cpu.simd import SOURCE_DIGEST, entry_point, kernel
-from model.backends.cpu.tiles import BLOCK, LANES, PANEL
+from model.backends.cpu.emit import Builder, Value, cases, primitive, read
+from model.backends.cpu.formats import CACHE_LINE, round_up
+from model.backends.cpu.jit import entry_point, kernel
+from model.backends.cpu.lines import LANES, PAIRS, write_line
+from model.backends.cpu.rounding import hadamard_size, largest_integer, rotate_and_scale
+from model.backends.cpu.simd import Pointer, as_floats, at, load, store_int16
+from model.backends.cpu.tiles import BLOCK, BYTE_OFFSET, MULTIPLIES_BYTES, PANEL
 from model.backends.step import Floats
-
-# A block of weights and a block of activations are each scaled to a 2-norm of at most this, just under sqrt(2 ** 31).
-# By the Cauchy-Schwarz inequality no int32 sum can then overflow.
-NORM_LIMIT = 46000.0
 
 Bytes = NDArray[np.uint8]
 
@@ -35,14 +38,15 @@ class Matrix(NamedTuple):
     gain: Floats
     shift: Floats
 
+    def whole_bias(self) -> Floats:
+        """With the shift's share."""
+        return self.bias + np.einsum("k,kn->n", self.shift, self.weight) if self.shift.any() else self.bias
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
-
-@kernel
-def block_bytes(inputs: int, bits: int) -> int:
-    return 4 * PANEL + inputs * PANEL * bits // 8
+class Scratch(NamedTuple):
+    block: Floats  # [PANEL, BLOCK and some padding]
+    rounded: NDArray[np.int16]  # the same
+    line: NDArray[np.int16]  # [2 * PANEL]
 
 
 @kernel
@@ -53,95 +57,78 @@ def panel_bytes(inputs: int, bits: int) -> int:
 
 def stored_bytes(inputs: int, outputs: int, bits: int) -> int:
     size: int = panel_bytes.py_func(inputs, bits)  # type: ignore[attr-defined]
-    return round_up(outputs // PANEL * size, 64)
+    return round_up(outputs // PANEL * size, CACHE_LINE)
+
+
+@primitive(types.none)
+def store_line(b: Builder, stored: Value, line: Value, bits: Value) -> None:
+    for known_bits in cases(b, bits, (8, 12, 16)):
+        write_line(b, stored, [read(b, line, 2 * LANES * i, PAIRS) for i in range(4)], known_bits)
 
 
 @kernel
-def store_line(stored: Bytes, line: NDArray[np.int16], bits: int) -> None:
-    """`tiles.emit_line` reads it."""
-    size = 2 * LANES  # int16 in a register
-    if bits == 8:
-        for i in range(4 * size):
-            stored[i] = line[i]
-        return
-    words = stored.view(np.int16)
-    if bits == 16:
-        for i in range(4 * size):
-            words[i] = line[i]
-        return
-    for register in range(3):
-        for i in range(size):
-            nibble = (line[3 * size + i] >> (8 - 4 * register)) & 15
-            words[register * size + i] = (line[register * size + i] << 4) | nibble
-
-
-@kernel
-def store_block(stored: Bytes, block: Floats, bits: int, sums: Floats, line: NDArray[np.int16]) -> None:
-    """Scales and rounds a block [inputs, PANEL], each output by its own scale."""
-    scales, peaks, squares = stored[: 4 * PANEL].view(np.float32), sums[0], sums[1]
+def store_block(stored: Pointer, scratch: Scratch, count: int, bits: int) -> None:
+    """Rotates and rounds the first `count` inputs of the scratch block, each output with its own scale."""
+    block, rounded, line = scratch
     for n in range(PANEL):
-        peaks[n] = squares[n] = 0
-    for k in range(len(block)):
-        for n in range(PANEL):
-            peaks[n] = max(peaks[n], abs(block[k, n]))
-            squares[n] += block[k, n] * block[k, n]
-    for n in range(PANEL):
-        scales[n] = max(peaks[n] / ((1 << (bits - 1)) - 1), np.sqrt(squares[n]) / NORM_LIMIT, 1e-20)
-        peaks[n] = 1 / scales[n]
-    size = PANEL * bits // 4
-    for pair in range(len(block) // 2):
-        for n in range(PANEL):
-            line[2 * n] = np.int32(np.rint(block[2 * pair, n] * peaks[n]))
-            line[2 * n + 1] = np.int32(np.rint(block[2 * pair + 1, n] * peaks[n]))
-        store_line(stored[4 * PANEL + pair * size :][:size], line, bits)
+        weights = at(block, n * block.shape[1])
+        scale = rotate_and_scale(weights, count, largest_integer(bits))
+        as_floats(stored)[n] = scale / hadamard_size(count)
+        for k in range(0, count, 16):
+            store_int16(rounded, n * rounded.shape[1] + k, load(weights, k) * (1 / scale))
+    lines = at(stored, 4 * PANEL)
+    if MULTIPLIES_BYTES and bits == 8:
+        for k in range(0, count, 4):
+            for n in range(PANEL):
+                for i in range(4):
+                    lines[k * PANEL + 4 * n + i] = rounded[n, k + i] + BYTE_OFFSET
+    else:
+        for k in range(0, count, 2):
+            for n in range(PANEL):
+                line[2 * n] = rounded[n, k]
+                line[2 * n + 1] = rounded[n, k + 1]
+            store_line(at(lines, k * PANEL * bits // 8), line, bits)
 
 
-def _compile(digest: str) -> Callable[..., None]:
-    @entry_point
-    def store_matrix(
-        stored: Bytes,
-        weight: Floats,
-        means: Floats,
-        factors: Floats,
-        bits: int,
-        block: Floats,
-        sums: Floats,
-        line: NDArray[np.int16],
-    ) -> None:
-        """Stores (weight - means) * factors, padded with zeros. The last three arguments are scratch space."""
-        len(digest)
-        inputs, outputs = weight.shape
-        padded = -(-inputs // 16) * 16
-        for first in range(0, padded, BLOCK):
-            count = min(BLOCK, padded - first)
-            for column in range(0, outputs, PANEL):
-                part = weight[first : first + count, column : column + PANEL]
-                if part.size < count * PANEL:
-                    block.fill(0)
-                for k in range(part.shape[0]):
-                    mean, factor = means[first + k], factors[first + k]
-                    for n in range(part.shape[1]):
-                        block[k, n] = (part[k, n] - mean) * factor
-                place = column // PANEL * panel_bytes(padded, bits) + first // BLOCK * block_bytes(BLOCK, bits)
-                store_block(stored[place:], block[:count], bits, sums, line)
-
-    return store_matrix
+@entry_point
+def store_matrix(stored: Bytes, weight: Floats, means: Floats, factors: Floats, bits: int, scratch: Scratch) -> None:
+    """Stores (weight - means) * factors, padded with zeros."""
+    inputs, outputs = weight.shape
+    padded = -(-inputs // 16) * 16
+    block = scratch.block
+    for first in range(0, padded, BLOCK):
+        count = min(BLOCK, padded - first)
+        for column in range(0, outputs, PANEL):
+            height = min(count, inputs - first)
+            width = min(PANEL, outputs - column)
+            if height < count or width < PANEL:
+                block.fill(0)
+            for n in range(width):
+                for k in range(height):
+                    block[n, k] = (weight[first + k, column + n] - means[first + k]) * factors[first + k]
+            place = column // PANEL * panel_bytes(padded, bits) + panel_bytes(first, bits)
+            store_block(at(stored, place), scratch, count, bits)
 
 
-_store_matrix = _compile(SOURCE_DIGEST)
+def random_signs(count: int) -> Floats:
+    """From a hash, which unlike NumPy's generators is the same in every version."""
+    noise = np.frombuffer(hashlib.shake_128(b"signs").digest(count), np.uint8)
+    return np.where(noise & 1, np.float32(1), np.float32(-1))
 
 
 def quantise(matrix: Matrix, bits: int, stored: Bytes, gains: Floats, means: Floats, bias: Floats) -> None:
-    """Fills the last four arrays, so that y = h @ stored + h @ means + bias, where h = norm(x) * gains.
+    """Fills the last four arrays, so that y = rotate(h) @ stored + h @ means + bias, where h = norm(x) * gains.
 
-    einsum, unlike BLAS, sums in the same order on every machine and with any number of threads.
+    einsum, unlike BLAS, sums in the same order with any number of threads.
     """
     weight = matrix.weight
     inputs, outputs = weight.shape
     mean = np.einsum("kn->k", weight) / outputs
     squares = np.einsum("kn,kn->k", weight, weight) / outputs
-    spread = np.sqrt(np.maximum(squares - mean * mean, 1e-4 * squares)) + 1e-12
-    gains[:inputs], means[:inputs] = matrix.gain * spread, mean / spread
-    bias[:outputs] = matrix.bias + np.einsum("k,kn->n", matrix.shift, weight) if matrix.shift.any() else matrix.bias
-    scratch = np.empty((BLOCK, PANEL), np.float32), np.empty((2, PANEL), np.float32), np.empty(2 * PANEL, np.int16)
-    _store_matrix(stored, weight, mean, 1 / spread, bits, *scratch)
+    spread = (np.sqrt(np.maximum(squares - mean * mean, 1e-4 * squares)) + 1e-12) * random_signs(inputs)
+    gains[:inputs] = matrix.gain * spread
+    means[:inputs] = mean / spread
+    bias[:outputs] = matrix.whole_bias()
+    shape = PANEL, BLOCK + 16  # the padding keeps a column's values out of each other's cache sets
+    scratch = Scratch(np.empty(shape, np.float32), np.empty(shape, np.int16), np.empty(2 * PANEL, np.int16))
+    store_matrix(stored, weight, mean, 1 / spread, bits, scratch)

@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from model.backends.cpu.quantise import Bytes, Matrix, quantise, round_up, stored_bytes
+from model.backends.cpu.formats import round_up
+from model.backends.cpu.quantise import Bytes, Matrix, quantise, stored_bytes
 from model.backends.cpu.state import PHASE, Kind, allocate
 from model.backends.cpu.tiles import PANEL
 from model.backends.step import Floats
@@ -21,20 +22,24 @@ def values(parameter: Tensor | None, size: int = 0) -> Floats:
 
 
 class Recorder:
-    """An `Ops` that computes nothing. The kernels know where each activation lives, so the tensors are only tokens."""
+    """An `Ops` that computes nothing. The kernels know where each activation lives, so it passes on empty tensors."""
 
-    def __init__(self, config: Config, vocab_size: int, bits: int) -> None:
-        self.config, self.vocab_size, self.bits = config, vocab_size, bits
-        self.head_width = round_up(config.head_width, 16)
+    def __init__(self, config: Config, vocab_size: int, head_width: int, bits: int) -> None:
+        self.config = config
+        self.vocab_size = vocab_size
+        self.head_width = head_width  # with its padding
+        self.bits = bits
         self.records: list[dict[str, float]] = []
         self.matrices: list[tuple[dict[str, Any], Matrix]] = []
-        self.weight_bytes = self.float_count = 0
+        self.weight_bytes = 0
+        self.float_count = 0
         self.pending_norm: nn.LayerNorm | None = None
         self.picked = False
 
     def embed(self, ids: Tensor, wte: nn.Embedding, wpe: nn.Embedding) -> Tensor:
         # Copies, so that the checkpoint's memory can be let go.
-        self.wte, self.wpe = wte.weight.detach().to(torch.float16, copy=True).numpy(), values(wpe.weight).copy()
+        self.wte = wte.weight.detach().to(torch.float16, copy=True).numpy()
+        self.wpe = values(wpe.weight).copy()
         return ids
 
     def norm(self, x: Tensor, ln: nn.LayerNorm) -> Tensor:
@@ -42,8 +47,12 @@ class Recorder:
         return x
 
     def attend(self, h: Tensor, c_attn: nn.Linear, layer: int) -> Tensor:
-        weight, bias = self._pad_heads(values(c_attn.weight)), self._pad_heads(values(c_attn.bias, c_attn.out_features))
-        self._product(Kind.QKV, weight.T, bias, layer)
+        matrix = self._matrix(c_attn)
+        bias = self._pad_heads(matrix.whole_bias().copy())
+        bias.reshape(3, -1)[1] = 0  # the keys' bias moves all of a query's scores alike, so it would only use up bits
+        weight = self._pad_heads(matrix.weight.T).T
+        self._product(Kind.QKV, Matrix(weight, bias, matrix.gain, np.zeros_like(matrix.shift)))
+        self.records.append({"kind": Kind.CACHE, "layer": layer})
         # Once the last layer's keys and values are stored, a row matters only if its logits are wanted.
         self.picked = layer == self.config.layers - 1
         scale = self.config.attention_scale(layer)
@@ -51,20 +60,22 @@ class Recorder:
         return h
 
     def expand(self, h: Tensor, c_fc: nn.Linear) -> Tensor:
-        kind = Kind[self.config.activation.upper()]
-        self._product(kind, values(c_fc.weight).T, values(c_fc.bias, c_fc.out_features))
+        self._product(Kind[self.config.activation.upper()], self._matrix(c_fc))
         return h
 
     def add(self, x: Tensor, h: Tensor, c_proj: nn.Linear) -> Tensor:
-        weight = values(c_proj.weight).T
+        matrix = self._matrix(c_proj)
         if self.records[-1]["kind"] == Kind.ATTEND:
-            weight = self._pad_heads(weight)
-        self._product(Kind.RESIDUAL, weight, values(c_proj.bias, c_proj.out_features))
+            weight = self._pad_heads(matrix.weight)
+            matrix = Matrix(weight, matrix.bias, self._pad_heads(matrix.gain), self._pad_heads(matrix.shift))
+        self._product(Kind.RESIDUAL, matrix)
         return x
 
     def logits(self, x: Tensor, ln_f: nn.LayerNorm, lm_head: nn.Linear) -> Tensor:
         self.norm(x, ln_f)
-        self._product(Kind.LOGITS, values(lm_head.weight)[: self.vocab_size].T, values(None, self.vocab_size))
+        matrix = self._matrix(lm_head)
+        drawable = slice(self.vocab_size)
+        self._product(Kind.LOGITS, matrix._replace(weight=matrix.weight[:, drawable], bias=matrix.bias[drawable]))
         return x
 
     def _pad_heads(self, array: Floats) -> Floats:
@@ -76,15 +87,23 @@ class Recorder:
         padded[:, : self.config.head_width] = heads
         return padded.reshape(-1, *array.shape[1:])
 
-    def _product(self, kind: Kind, weight: Floats, bias: Floats, layer: int = 0) -> None:
-        """Two phases: one packs the rows, the other multiplies them by `weight` [inputs, outputs]."""
-        ln, self.pending_norm = self.pending_norm, None
-        inputs, outputs = round_up(len(weight), 16), round_up(len(bias), PANEL)
-        record = {"picked": self.picked, "layer": layer, "inputs": inputs, "outputs": outputs, "bits": self.bits}
-        record |= {"kind": kind, "weights": self.weight_bytes, "floats": self.float_count}
-        self.records += [{**record, "kind": Kind.NORM if ln else Kind.PACK, "constant": self.config.eps}, {**record}]
-        gain = values(ln.weight) if ln else np.ones(len(weight), np.float32)
-        self.matrices.append((record, Matrix(weight, bias, gain, values(ln.bias if ln else None, len(weight)))))
+    def _matrix(self, linear: nn.Linear) -> Matrix:
+        """With the gain and the shift of the norm that comes before it, if one does."""
+        ln = self.pending_norm
+        gain = values(ln.weight) if ln else np.ones(linear.in_features, np.float32)
+        shift = values(ln.bias if ln else None, linear.in_features)
+        return Matrix(values(linear.weight).T, values(linear.bias, linear.out_features), gain, shift)
+
+    def _product(self, kind: Kind, matrix: Matrix) -> None:
+        """Two phases: one packs the rows, the other multiplies them by the matrix."""
+        inputs = round_up(len(matrix.weight), 16)
+        outputs = round_up(len(matrix.bias), PANEL)
+        record = {"kind": kind, "picked": self.picked, "inputs": inputs, "outputs": outputs, "bits": self.bits}
+        record |= {"weights": self.weight_bytes, "floats": self.float_count}
+        packing = Kind.NORM if self.pending_norm else Kind.PACK
+        self.records += [{**record, "kind": packing, "constant": self.config.eps}, {**record}]
+        self.matrices.append((record, matrix))
+        self.pending_norm = None
         self.weight_bytes += stored_bytes(inputs, outputs, self.bits)
         self.float_count += 2 * inputs + outputs
 

@@ -1,34 +1,53 @@
 """Exact sampling with no sort. Every filter comes down to a pivot: only tokens above it can be drawn.
 
-Three arrays a row: each token's *merit*, which the pivot is compared with (its logit, except for typical-p); its
+Three arrays a row: each token's *score*, which the pivot is compared with (its logit, except for typical-p); its
 *weight*, the unnormalised probability; and the *masses*, a sum of weights for each group of tokens.
 """
 
 import numpy as np
 
+from model.backends.cpu.jit import kernel
 from model.backends.cpu.simd import (
     LOG2_E,
     Pointer,
     at,
     exp2,
     full,
-    kernel,
+    larger,
     largest,
     load,
-    maximum,
     smaller,
     store,
     total,
     where_above,
 )
-from model.backends.cpu.state import Batch, Memory
+from model.backends.cpu.state import DrawSettings
+from model.backends.step import NOT_FINITE
 
 GROUP = 256
 
 
+def scratch_floats(size: int) -> int:
+    """For a row's weights, and then its masses."""
+    return size + -(-size // GROUP)
+
+
+@kernel
+def maximum(logits: Pointer, size: int) -> float:
+    """The largest logit, or NaN if any is NaN or +inf."""
+    peak = load(logits, 0)
+    zeros = full(0.0)
+    for i in range(0, size, 16):
+        peak = larger(peak, load(logits, i))
+        zeros = zeros + larger(0.0, load(logits, i)) * 0.0
+    top: float = largest(peak) + total(zeros)
+    return top
+
+
 @kernel
 def log_softmax(logits: Pointer, size: int, out: Pointer) -> None:
-    top, mass = maximum(logits, size), full(0.0)
+    top = maximum(logits, size)
+    mass = full(0.0)
     for i in range(0, size, 16):
         mass = mass + exp2((load(logits, i) - top) * LOG2_E)
     log_mass = np.log(total(mass))
@@ -46,21 +65,21 @@ def uniform(key: int, attempt: int) -> float:
 
 
 @kernel
-def count_above(merits: Pointer, size: int, pivot: float) -> float:
+def count_above(scores: Pointer, size: int, pivot: float) -> float:
     counts = full(0.0)
     for i in range(0, size, 16):
-        counts = counts + where_above(load(merits, i), pivot, 1.0)
+        counts = counts + where_above(load(scores, i), pivot, 1.0)
     return float(total(counts))
 
 
 @kernel
-def mass_above(merits: Pointer, weights: Pointer, size: int, pivot: float, masses: Pointer) -> float:
+def mass_above(scores: Pointer, weights: Pointer, size: int, pivot: float, masses: Pointer) -> float:
     """The weight of all the tokens above the pivot. Leaves each group's share in `masses`."""
     mass = 0.0
     for first in range(0, size, GROUP):
         sums = full(0.0)
         for i in range(first, min(first + GROUP, size), 16):
-            sums = sums + where_above(load(merits, i), pivot, load(weights, i))
+            sums = sums + where_above(load(scores, i), pivot, load(weights, i))
         masses[first // GROUP] = total(sums)
         mass += masses[first // GROUP]
     return mass
@@ -71,7 +90,9 @@ def find_pivot(
     logits: Pointer, weights: Pointer, size: int, top: float, masses: Pointer, wanted: float, by_mass: bool
 ) -> float:
     """The highest pivot, as far as tokens tell pivots apart, that leaves the wanted count or mass above it."""
-    gap, low, high = 8.0, np.float32(-np.inf), np.float32(top)
+    gap = 8.0
+    low = np.float32(-np.inf)
+    high = np.float32(top)
     while True:  # strides down from the top until enough is above, then bisects
         middle = np.float32(top - gap) if low == -np.inf else np.float32(low / 2 + high / 2)
         gap *= 8
@@ -88,16 +109,18 @@ def find_pivot(
 
 
 @kernel
-def locate(merits: Pointer, weights: Pointer, size: int, pivot: float, masses: Pointer, target: float) -> int:
+def locate(scores: Pointer, weights: Pointer, size: int, pivot: float, masses: Pointer, target: float) -> int:
     """The token at which the running weight passes `target`. Never one of zero weight, however the sums round."""
-    first, rest = 0, target
+    first = 0
+    rest = target
     for group in range(-(-size // GROUP)):
         if masses[group] > 0 and target >= 0:
-            first, rest = group * GROUP, target
+            first = group * GROUP
+            rest = target
             target -= masses[group]
     token = 0
     for i in range(first, min(first + GROUP, size)):
-        if merits[i] > pivot and weights[i] > 0 and rest >= 0:
+        if scores[i] > pivot and weights[i] > 0 and rest >= 0:
             token = i
             rest -= weights[i]
     return token
@@ -106,11 +129,13 @@ def locate(merits: Pointer, weights: Pointer, size: int, pivot: float, masses: P
 @kernel
 def rank_by_typicality(logits: Pointer, weights: Pointer, size: int, top: float, pivot: float) -> None:
     """Drops the tokens under the pivot, and replaces each logit by minus its distance from the expected logit."""
-    mass, weighted = full(0.0), full(0.0)
+    mass = full(0.0)
+    weighted = full(0.0)
     for i in range(0, size, 16):
         kept = where_above(load(logits, i), pivot, load(weights, i))
         store(weights, i, kept)
-        mass, weighted = mass + kept, weighted + where_above(kept, 0.0, kept * (load(logits, i) - top))
+        mass = mass + kept
+        weighted = weighted + where_above(kept, 0.0, kept * (load(logits, i) - top))
     expected = total(weighted) / total(mass)
     for i in range(0, size, 16):
         difference = load(logits, i) - top - expected
@@ -119,21 +144,27 @@ def rank_by_typicality(logits: Pointer, weights: Pointer, size: int, top: float,
 
 @kernel
 def first_equal(logits: Pointer, size: int, top: float) -> int:
-    """Even a row of NaN gives a real token, never one of the padding."""
     for first in range(0, size, 16):
-        if largest(load(logits, first)) == top > -np.inf:
+        if largest(load(logits, first)) == top:
             for token in range(first, first + 16):
                 if logits[token] == top:
                     return token
-    return 0
+    return NOT_FINITE
 
 
 @kernel
-def draw(memory: Memory, batch: Batch, row: int, scratch: Pointer) -> int:
-    size = memory.logits.shape[1]  # the padding is -inf
-    logits, weights, masses = at(memory.logits, row * size), scratch, at(scratch, size)
-    top, temperature = maximum(logits, size), batch.temperatures[row]
-    top_k, top_p, min_p, typical_p = batch.top_ks[row], batch.top_ps[row], batch.min_ps[row], batch.typical_ps[row]
+def draw(logits: Pointer, size: int, draws: DrawSettings, row: int, scratch: Pointer) -> int:
+    """`size` includes the padding, which is -inf."""
+    weights = scratch
+    masses = at(scratch, size)
+    temperature = draws.temperatures[row]
+    top_k = draws.top_ks[row]
+    top_p = draws.top_ps[row]
+    min_p = draws.min_ps[row]
+    typical_p = draws.typical_ps[row]
+    top = maximum(logits, size)
+    if not np.isfinite(top):
+        return NOT_FINITE
     if temperature == 0:
         return first_equal(logits, size, top)
     for i in range(0, size, 16):
@@ -153,14 +184,15 @@ def draw(memory: Memory, batch: Batch, row: int, scratch: Pointer) -> int:
         mass = mass_above(logits, weights, size, pivot, masses)
         nucleus = typical_p * mass
 
-    # By rejection: a token is in the nucleus unless those of more merit fill it. If it is not, neither is any token
-    # of less merit, so the next draw is from above it.
+    # By rejection: a token is in the nucleus unless those of a higher score fill it. If it is not, neither is any token
+    # of a lower score, so the next draw is from above it.
     attempt = 0
     while True:
-        token = locate(logits, weights, size, pivot, masses, uniform(batch.keys[row], attempt) * mass)
+        token = locate(logits, weights, size, pivot, masses, uniform(draws.keys[row], attempt) * mass)
         if not (nucleus < np.inf and logits[token] > pivot):
             return token
-        pivot, attempt = logits[token], attempt + 1
+        pivot = logits[token]
+        attempt += 1
         mass = mass_above(logits, weights, size, pivot, masses)
         if mass < nucleus or mass == 0:
             return token

@@ -1,4 +1,4 @@
-"""The data that the kernels share: the table of phases, the memory they work in, and one step's rows."""
+"""The data that the kernels share: the table of phases, the buffers they work in, and one step's rows."""
 
 import contextlib
 import mmap
@@ -8,24 +8,26 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from model.backends.cpu.formats import CacheLayout
 from model.backends.step import Floats, Ints
 
 
 class Kind(IntEnum):
     """What a phase does. Its tasks can run in any order and on any thread; the next phase waits for them all."""
 
-    NORM = 0  # a task is a row: normalise the residual stream, then round it to int16 for the next product
-    PACK = 1  # a task is a row: round the activations to int16
-    ATTEND = 2  # a task is one head of one tile of rows; in a low tile it does its neighbours' too
-    DRAW = 3  # a task is a row of logits
-    LOG_SOFTMAX = 4  # likewise
+    NORM = 0  # a task is a row: normalise the residual stream, then round it to integers for the next product
+    PACK = 1  # a task is a row: round the activations to integers
+    CACHE = 2  # a task is a head: store every row's key and value
+    ATTEND = 3  # a task is one head of one tile of rows; in a low tile it does its neighbours' too
+    DRAW = 4  # a task is a row of logits
+    LOG_SOFTMAX = 5  # likewise
     # The rest are matrix products, named for what happens to the result. A task is a panel of outputs.
-    QKV = 5
-    RESIDUAL = 6
-    LOGITS = 7
-    GELU_TANH = 8
-    GELU_ERF = 9
-    RELU = 10
+    QKV = 6
+    RESIDUAL = 7
+    LOGITS = 8
+    GELU_TANH = 9
+    GELU_ERF = 10
+    RELU = 11
 
 
 PHASE = np.dtype(
@@ -36,33 +38,33 @@ PHASE = np.dtype(
         ("inputs", np.int64),  # a multiple of 16
         ("outputs", np.int64),  # a multiple of PANEL
         ("bits", np.int64),
-        ("weights", np.int64),  # where the matrix begins in Memory.weights
-        ("floats", np.int64),  # where its gains [inputs], means [inputs] and bias [outputs] begin in Memory.floats
+        ("weights", np.int64),  # where the matrix begins in Buffers.weights
+        ("floats", np.int64),  # where its gains [inputs], means [inputs] and bias [outputs] begin in Buffers.floats
         ("constant", np.float64),  # a norm's eps, or attention's scale
     ]
 )
 Phase: TypeAlias = Any  # one record of that type
 
 
-class Memory(NamedTuple):
+class Buffers(NamedTuple):
     """All that lasts from step to step."""
 
     width: int
-    heads: int
-    head_width: int  # padded to a multiple of 16
+    layout: CacheLayout
     weights: NDArray[np.uint8]
     floats: Floats
-    cache: NDArray[np.uint16]  # [pages, page size] of fp16: see attention.py
+    cache: NDArray[np.uint8]  # [pages, bytes in a page]: see cache.py
     residual: Floats  # [rows, width]
-    activations: Floats  # [rows, the widest]: the queries, then attention's result, then the MLP's hidden layer
-    packed: NDArray[np.int16]  # [blocks, rows in this phase, BLOCK]: the input of the next product
+    activations: Floats  # [rows, the widest]: queries, keys and values, then attention's result, then the MLP's
+    packed: NDArray[np.uint8]  # [blocks, rows in this phase, BLOCK] of int16 or int8: the input of the next product
     packed_scales: Floats  # [blocks, rows in this phase]
+    packed_excess: Ints  # the same: see tiles.Tile
     packed_offsets: Floats  # [rows]: each row's product with the matrix's means
     logits: Floats  # [picks, vocabulary]
     logprobs: Floats  # the same
     drawn: Ints  # [picks]
     scratch: Floats  # [threads, enough for any task]
-    widened: NDArray[np.uint8]  # [threads, one block at 16 bits]
+    widened: NDArray[np.uint8]  # [threads, one block of weights at 16 bits]
 
 
 class Rows(NamedTuple):
@@ -73,6 +75,17 @@ class Rows(NamedTuple):
     tile_counts: Ints
 
 
+class DrawSettings(NamedTuple):
+    """A step's `Draws`, in a form that Numba can take."""
+
+    keys: NDArray[np.int64]
+    temperatures: Floats
+    top_ks: Ints
+    top_ps: Floats
+    min_ps: Floats
+    typical_ps: Floats
+
+
 class Batch(NamedTuple):
     """A `Step`, in a form that Numba can take."""
 
@@ -80,12 +93,7 @@ class Batch(NamedTuple):
     positions: Ints
     slots: Ints
     page_table: Ints
-    keys: NDArray[np.int64]
-    temperatures: Floats
-    top_ks: Ints
-    top_ps: Floats
-    min_ps: Floats
-    typical_ps: Floats
+    draws: DrawSettings
 
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike, huge_pages: bool = False) -> tuple[NDArray[Any], mmap.mmap]:
