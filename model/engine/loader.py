@@ -7,6 +7,7 @@ import torch
 
 from model.backends.base import Backend
 from model.backends.choose import open_backend
+from model.backends.cpu.formats import cache_layout
 from model.backends.devices import explaining_out_of_memory
 from model.backends.plain import PlainBackend
 from model.backends.step import PAGE, Capacity, pages_for
@@ -35,7 +36,10 @@ def plan_capacity(config: EngineConfig, checkpoint: Checkpoint, device: str, fre
         raise UserError(f"`step_tokens={rows}` leaves no room for `max_batch={slots}`: each sequence needs a token.")
 
     value_bytes = 4 if config.plain else 2
-    page_bytes = max(PAGE * shape.layers * 2 * shape.width * value_bytes, 1)
+    if device == "cpu" and not config.plain:
+        page_bytes = cache_layout(shape, config.weights).page_bytes
+    else:
+        page_bytes = max(PAGE * shape.layers * 2 * shape.width * value_bytes, 1)
     weight_bytes = value_bytes * checkpoint.network.parameter_count()
     one_context = pages_for(shape.context)
     affordable = (free_bytes - weight_bytes) // 2 // page_bytes

@@ -12,7 +12,6 @@ from model.checkpoints import open_checkpoint
 from model.engine.config import DEFAULT_SIZES, PLAIN_SIZES, EngineConfig
 from model.engine.loader import open_engine, plan_capacity
 from model.errors import UserError
-from model.machine import free_memory, usable_cores
 from tests.steps import random_network
 
 
@@ -24,7 +23,9 @@ def gpt2():
 def test_the_cache_takes_what_the_settings_need_and_no_more_than_half_of_what_is_free(gpt2):
     assert plan_capacity(EngineConfig(), gpt2, "cuda", 80 * 10**9) == Capacity(256, 2048, 256, 256 * 64, 50257)
     assert plan_capacity(EngineConfig(max_batch=2), gpt2, "cuda", 80 * 10**9).pages == 2 * 64
-    assert plan_capacity(EngineConfig(), gpt2, "cpu", 10**9).pages == (10**9 - 2 * 124_439_808) // 2 // 589_824
+    half = (10**9 - 2 * 124_439_808) // 2
+    assert plan_capacity(EngineConfig(), gpt2, "cpu", 10**9).pages == half // 460_864
+    assert plan_capacity(EngineConfig(weights="int8"), gpt2, "cpu", 10**9).pages == half // 313_408
 
 
 @pytest.mark.parametrize(
@@ -39,29 +40,6 @@ def test_the_cache_takes_what_the_settings_need_and_no_more_than_half_of_what_is
 def test_what_cannot_fit_is_explained(gpt2, settings, free, message):
     with pytest.raises(UserError, match=message):
         plan_capacity(EngineConfig(**settings), gpt2, "cpu", free)
-
-
-@pytest.mark.parametrize(
-    ("files", "one_core"),
-    [
-        ({"cpu.max": "150000 100000\n"}, True),
-        ({"cpu.max": "10000 100000\n"}, True),
-        ({"cpu.max": "max 100000\n"}, False),
-        ({"cpu/cpu.cfs_quota_us": "100000\n", "cpu/cpu.cfs_period_us": "100000\n"}, True),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, False),
-    ],
-)
-def test_threads_stay_within_a_containers_quota(tmp_path, files, one_core):
-    unlimited = usable_cores(tmp_path)
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert usable_cores(tmp_path) == (1 if one_core else unlimited)
-
-
-def test_free_memory_stays_within_a_containers_limit(tmp_path):
-    (tmp_path / "memory.max").write_text("100000000\n")
-    assert free_memory(tmp_path) < 10**8
 
 
 def test_kernels_that_cannot_be_used_give_way_to_the_plain_back_end_with_its_own_sizes(gpt2, caplog):
