@@ -94,7 +94,7 @@ def open_checkpoint(
     vocabulary = vocabulary and vocabulary.within(rows)
     vocab_size = rows if vocabulary is None else vocabulary.size
 
-    config = generation.read_config(source.folders)
+    config = generation.read_config(source.settings_folders)
     end_ids = generation.end_ids([config, source.contents.settings], vocabulary, vocab_size)
     if vocabulary is not None and vocabulary.eos_id is None and end_ids:
         vocabulary = msgspec.structs.replace(vocabulary, eos_id=end_ids[0])
@@ -114,7 +114,7 @@ def _own_vocabulary(source: folders.Source, rows: int) -> tuple[Vocabulary | Non
     """The checkpoint's vocabulary, and the folder that it is in. GPT-2's is for a checkpoint that has no such files."""
     if stored := characters.from_table(source.contents.settings):
         return stored, None
-    for folder in source.folders:
+    for folder in source.tokenizer_folders:
         vocabulary = find_vocabulary(folder)
         if vocabulary is None:
             continue

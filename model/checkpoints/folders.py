@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from model import hub
 from model.checkpoints import adapters, containers, other_formats
 from model.checkpoints.contents import Contents
@@ -35,7 +37,8 @@ log = logging.getLogger("gpt2")
 @dataclass(frozen=True)
 class Source:
     contents: Contents
-    folders: list[Folder]  # where its tokenizer and generation settings may be, the nearest first
+    tokenizer_folders: list[Folder]  # where its tokenizer may be, the nearest first
+    settings_folders: list[Folder]  # and its generation_config.json
     may_share_folder: bool = False  # it is one file, and those beside it may be another model's
 
 
@@ -54,7 +57,7 @@ def read(place: hub.Place, as_base: bool = False) -> Source:
         config = adapters.read_config(folder)
         base = read(adapters.locate_base(config, folder), as_base=True)
         merged = adapters.merge(base.contents, containers.read(folder.file(entry)), config, origin)
-        return Source(merged, folders + base.folders)
+        return Source(merged, folders + base.tokenizer_folders, folders + base.settings_folders)
 
     config = next((folder.json(name) for name in _SETTINGS if folder.has(name)), {})
     is_lone_file = place.file is not None and entry not in _STANDARD
@@ -63,13 +66,13 @@ def read(place: hub.Place, as_base: bool = False) -> Source:
     parts = [containers.read(folder.file(name)) for name in _files_of(folder, entry)]
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
     settings = {name: value for part in parts for name, value in part.settings.items()}
-    if is_lone_file:
-        if _describes_another_model(config, Contents(origin, tensors, settings)):
-            log.warning("The %s beside %s describes another model, so it is not used.", CONFIG, origin)
-            config = {}
-        _check_architecture(config, origin)
+    config_is_foreign = is_lone_file and _describes_another_model(config, tensors)
+    if config_is_foreign:
+        log.warning("The %s beside %s describes another model, so it is not used.", CONFIG, origin)
+        config = {}
+    _check_architecture(config, origin)
     contents = Contents(origin, tensors, Contents.of_tree(origin, config).settings | settings)
-    return Source(contents, folders, may_share_folder=is_lone_file)
+    return Source(contents, folders, [] if config_is_foreign else folders, may_share_folder=is_lone_file)
 
 
 def _check_architecture(config: dict[str, Any], origin: str) -> None:
@@ -78,21 +81,16 @@ def _check_architecture(config: dict[str, Any], origin: str) -> None:
         raise UserError(f"{origin} is a {config['model_type']} model: only GPT-2's architecture can be loaded.")
 
 
-def _describes_another_model(config: dict[str, Any], contents: Contents) -> bool:
+def _describes_another_model(config: dict[str, Any], tensors: dict[str, Tensor]) -> bool:
     """Whether its width is not that of the file's embeddings."""
     width = config.get("n_embd", config.get("hidden_size"))
-    tables = [tensor for name, tensor in contents.tensors.items() if re.search("wte|emb", name) and tensor.ndim > 1]
+    tables = [tensor for name, tensor in tensors.items() if re.search("wte|emb", name) and tensor.ndim > 1]
     return width is not None and all(table.shape[-1] != width for table in tables)
 
 
 def _entries(folder: Folder) -> list[str]:
     """The files that a model can be read from: the one that transformers would take, else every checkpoint."""
     names = folder.names()
-    if set(names) & set(_STANDARD) and (adapter := set(names) & set(_ADAPTERS)):
-        raise UserError(
-            f"{folder} holds both a whole model and an adapter, which may or may not be merged into it: "
-            f"name one of their files, as in {folder.child(min(adapter))}."
-        )
     usual = [name for name in (*_STANDARD, *_ADAPTERS) if name in names]
     others = [name for name in names if name.endswith(hub.CHECKPOINT_SUFFIXES) and not _NOT_WEIGHTS.match(name)]
     return usual[:1] or [name for name in others if not folder.is_folder(name)]
@@ -118,6 +116,9 @@ def _only_entry(folder: Folder) -> str:
             f"name one, as in {folder.child(entries[0])}."
         )
     if entries:
+        if entries[0] in _STANDARD and (adapter := next(filter(folder.has, _ADAPTERS), None)):
+            message = "%s holds a whole model, so its adapter is taken to be merged in. If it is not, open %s."
+            log.warning(message, folder, folder.child(adapter))
         return entries[0]
     for name in folder.names():
         other_formats.refuse_by_name(name, str(folder))

@@ -25,7 +25,7 @@ SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "
 
 _BESIDE = (SETTINGS, "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 _AS_DEFINED = "PreTrainedTokenizerFast"  # the class that takes tokenizer.json as it is, in every release
-_CACHE_FORMAT = 1  # goes up whenever `Vocabulary.of` gives another result
+_CACHE_FORMAT = 2  # goes up whenever the same files are read as another Vocabulary
 
 Files = dict[str, bytes]  # by the names that transformers looks for
 
@@ -47,8 +47,9 @@ def read(folder: Folder, names: dict[str, str]) -> Vocabulary:
     try:
         vocabulary = _read_with_transformers(files, model_settings, settings)
     except Exception as error:  # transformers, tokenizers and sentencepiece share no narrower class
+        named = (settings | model_settings).get("tokenizer_class") or "tokenizer"
         raise UserError(
-            f"The tokenizer in {main} and the files beside it cannot be read ({first_sentence(error)}): "
+            f"{main} and the files beside it cannot be read as a {named} ({first_sentence(error)}): "
             "replace them, or give another `tokenizer`."
         ) from error
     _to_cache(entry, vocabulary)
@@ -90,15 +91,20 @@ def _model_settings(folder: Folder) -> dict[str, str]:
     return {key: config[key] for key in ("model_type", "tokenizer_class") if isinstance(config.get(key), str)}
 
 
-def _class_by_files(files: Files, model_type: str | None) -> str | None:
-    """For files that name no class. transformers would read any beside a GPT-2 as byte-level BPE, whatever they are."""
-    if model_type not in (None, "gpt2", "bigram"):
-        return None  # that model's own
+def _class_for(files: Files, named: str | None, model_type: str | None) -> str | None:
+    """The tokenizer class that is `named`, else one that suits the files, or None for the model type's own.
+
+    GPT-2's class rebuilds any tokenizer.json as byte-level BPE, so one of another kind is taken as it is.
+    """
+    if named is None and model_type not in (None, "gpt2", "bigram"):
+        return None
+    if named is not None and not (named.startswith("GPT2Tokenizer") and DEFINITION in files):
+        return named
     if DEFINITION in files:
         definition = tokenizers.Tokenizer.from_buffer(files[DEFINITION])
-        is_byte_level = isinstance(definition.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel)
         is_bpe = isinstance(definition.model, tokenizers.models.BPE)
-        return "GPT2Tokenizer" if model_type == "gpt2" and is_byte_level and is_bpe else _AS_DEFINED
+        is_byte_level = is_bpe and "ByteLevel" in repr(definition.pre_tokenizer)
+        return "GPT2Tokenizer" if is_byte_level and (named or model_type == "gpt2") else _AS_DEFINED
     if WORDPIECE in files:
         return "BertTokenizer"
     return "GPT2Tokenizer" if "merges.txt" in files else _AS_DEFINED
@@ -109,9 +115,11 @@ def _read_with_transformers(files: Files, model_settings: dict[str, str], settin
 
     model_type = model_settings.get("model_type")
     named = settings.get("tokenizer_class") or model_settings.get("tokenizer_class")
-    chosen = named or _class_by_files(files, model_type)
-    config = {"tokenizer_class": chosen} if chosen else {"model_type": model_type}
-    staged = files | {"config.json": json_bytes(config)}
+    chosen = _class_for(files, named, model_type)
+    staged = files | {
+        SETTINGS: json_bytes(settings | {"tokenizer_class": chosen}),
+        "config.json": json_bytes({} if chosen else {"model_type": model_type}),
+    }
     for name in files.keys() & SENTENCEPIECE:  # each class looks for it under a name of its own
         staged |= dict.fromkeys(SENTENCEPIECE, files[name])
     with TemporaryDirectory() as folder:
@@ -122,10 +130,10 @@ def _read_with_transformers(files: Files, model_settings: dict[str, str], settin
         raise ValueError(f"a {type(theirs).__name__} does not run on the tokenizers library")
     tokenizer = theirs.backend_tokenizer
     if tokenizer.get_vocab_size(with_added_tokens=False) <= len(theirs.all_special_ids) and DEFINITION not in files:
-        raise ValueError(f"a {type(theirs).__name__} finds no tokens in them")
+        raise ValueError(f"transformers finds no tokens in them for a {chosen}")
 
     special_tokens = {role: token for role, token in theirs.special_tokens_map.items() if isinstance(token, str)}
-    if not named and "eos_token" not in special_tokens and tokenizer.token_to_id(END_OF_TEXT) is not None:
+    if chosen != named and "eos_token" not in special_tokens and tokenizer.token_to_id(END_OF_TEXT) is not None:
         tokenizer.add_special_tokens([END_OF_TEXT])
         special_tokens = dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT) | special_tokens
     template = theirs.chat_template

@@ -12,7 +12,7 @@ from model import UserError
 from model.checkpoints import open_checkpoint
 from model.tokenizers import huggingface
 from model.tokenizers.vocabulary import Vocabulary
-from tests.checkpoints.samples import copy_of, edit_json, path_of
+from tests.checkpoints.samples import assert_reproduces, copy_of, edit_json, path_of
 
 IDS = torch.arange(32)[None]
 
@@ -80,9 +80,9 @@ def test_an_adapter_that_cannot_be_merged_is_explained(change, cause, tmp_path):
         model.load(tmp_path)
 
 
-def test_a_folder_with_a_model_and_an_adapter_is_ambiguous(tmp_path):
+def test_a_folder_with_a_model_and_an_adapter_opens_the_model_and_says_so(tmp_path, log):
     folder = copy_of("hf-layer-scaled", tmp_path)
     expected = save_adapter(folder)
-    with pytest.raises(UserError, match="both a whole model and an adapter"):
-        model.load(folder)
+    assert_reproduces("hf-layer-scaled", model.load(folder))
+    assert "adapter is taken to be merged" in log.text
     torch.testing.assert_close(model.load(folder / "adapter_model.safetensors")(IDS), expected, atol=1e-4, rtol=1e-4)

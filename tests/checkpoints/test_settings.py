@@ -91,7 +91,10 @@ def test_a_renamed_weights_file_is_read_with_the_config_beside_it(tmp_path):
 
 def test_the_config_of_another_model_is_not_applied_to_a_file(tmp_path, log):
     folder = copy_of("hf-untied-relu", tmp_path, n_embd=64)
-    assert_reproduces("nanogpt", model.load(shutil.copy(path_of("nanogpt"), folder)))
+    write_generation_config(folder, eos_token_id=5, top_k=3)
+    checkpoint = open_checkpoint(shutil.copy(path_of("nanogpt"), folder))
+    assert_reproduces("nanogpt", checkpoint.network)
+    assert (checkpoint.end_ids, checkpoint.sampling_defaults) == ((), {})
     assert "describes another model" in log.text
 
 

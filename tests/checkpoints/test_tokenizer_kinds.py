@@ -128,10 +128,11 @@ def test_a_sentencepiece_model_alone_gives_sentencepieces_ids(tmp_path):
     assert model.load_tokenizer(path).encode(SENTENCES[0]) == expected
 
 
-def test_a_tokenizer_json_that_names_no_class_is_taken_as_it_is_beside_a_gpt2(tmp_path):
+@pytest.mark.parametrize("named", [None, "GPT2Tokenizer", "GPT2TokenizerFast", "MyOwnTokenizer"])
+def test_a_tokenizer_json_of_another_kind_is_not_rebuilt_as_gpt2s(named, tmp_path):
     tokenizer_kinds.word_level(tmp_path)
     expected = AutoTokenizer.from_pretrained(tmp_path).encode(SENTENCES[0])
-    (tmp_path / "tokenizer_config.json").unlink()
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class=named)
     GPT2Config().save_pretrained(tmp_path)
     assert model.load_tokenizer(tmp_path).encode(SENTENCES[0]) == expected
 

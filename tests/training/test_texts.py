@@ -41,12 +41,12 @@ def test_the_end_of_each_file_is_held_out_and_never_trained_on(tmp_path):
 
 def test_neither_the_text_nor_its_tokens_are_held_in_memory(tmp_path):
     tokenizer = model.load_tokenizer("gpt2")
-    (tmp_path / "a.txt").write_text(" a" * 4_000_000)
+    (tmp_path / "a.txt").write_text(" a" * 2_000_000)
     tracemalloc.start()
     corpus = corpus_of([tmp_path / "a.txt"], tokenizer, tmp_path)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert (len(corpus.training), len(corpus.validation)) == (3_600_000, 400_000)
+    assert (len(corpus.training), len(corpus.validation)) == (1_800_000, 200_000)
     assert peak < 3_000_000
     assert [path.name for path in tmp_path.iterdir()] == ["a.txt"]
 

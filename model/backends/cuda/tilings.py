@@ -1,14 +1,13 @@
 """How each matrix product is cut up: from a table measured on the card, or by a rule that fits every card."""
 
 import json
-import os
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from model.backends.cuda.card import INTERPRETER, Card
 from model.errors import UserError
-from model.files import replacing
+from model.files import cache_folder, replacing
 
 # By capability, since cards that share one have the same multiprocessors. That for sm_90 was measured on an H100.
 SHIPPED_TABLES = {(9, 0): Path(__file__).with_name("tilings_sm90.json")}
@@ -55,8 +54,7 @@ def tiling_for(product: Product, card: Card, table: Table) -> Tiling:
 
 def saved_path(card: Card) -> Path:
     """Where the tuner keeps its table for this kind of card."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "gpt2-server" / "tilings" / (re.sub(r"\W+", "-", card.name.lower()) + ".json")
+    return cache_folder() / "tilings" / (re.sub(r"\W+", "-", card.name.lower()) + ".json")
 
 
 def find_table(card: Card) -> Table:
