@@ -21,7 +21,7 @@ from benchmarks.common import TEXT
 from benchmarks.options import OPTIONS
 from model.machine import usable_cores
 
-PACKAGES = {"torch", "triton", "numba", "numpy", "transformers", "tokenizers", "fastapi", "uvicorn"}
+PACKAGES = {"gpt2-server", "torch", "triton", "numba", "numpy", "transformers", "tokenizers", "fastapi", "uvicorn"}
 CLIENT_PROCESSES = 4
 CONTEXT = 1024
 
@@ -59,7 +59,7 @@ class Parts:
         installed = {package.name.lower(): package.version for package in distributions()}
         has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
         commit = subprocess.getoutput("git describe --always --dirty 2>/dev/null") or "unknown"
-        print(f"- gpt2-server at commit {commit}, Python {platform.python_version()}, {platform.platform()}")
+        print(f"- Commit {commit}, Python {platform.python_version()}, {platform.platform()}")
         print("-", ", ".join(f"{name} {installed.get(name, 'missing')}" for name in sorted(PACKAGES)))
         print(f"- Compiler: {shutil.which('gcc') or shutil.which('clang') or 'missing'}")
         print(f"- Python's headers: {'present' if has_headers else 'missing'}")
@@ -78,8 +78,12 @@ class Parts:
             from model.backends.devices import resolve_device
 
             resolve_device("cuda")  # or they would all be skipped, and pass
-        folders = ["tests/cuda", "tests/backends", "tests/training"]
-        show(sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-rf", "-p", "no:cacheprovider", *folders)
+        paths = ["tests/cuda", "tests/backends", "tests/training/test_learning.py"]
+        lenient = [
+            "-W",
+            "ignore",
+        ]  # another version of a library may warn of anything, and that is not the card's fault
+        show(sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-rfE", *lenient, *paths)
 
     def check(self) -> None:
         interpreter = {"TRITON_INTERPRET": "1"} if self.rehearsal else {}

@@ -4,7 +4,6 @@ import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from model.backends.plain import PlainBackend
 from model.backends.probe import logits_in_pieces, mean_kl
 from model.backends.step import Capacity
 from model.errors import UserError
-from tests.backends.kernels import KERNELS
+from tests.backends.kernels import KERNELS, needs_triton
 from tests.steps import random_network
 
 SHAPE = {"vocab_size": 65, "context": 20, "width": 32, "layers": 1, "heads": 2}
@@ -126,7 +125,7 @@ def test_a_build_without_cuda_is_mentioned_only_beside_a_driver(monkeypatch, cap
     assert ("built without CUDA" in caplog.text) == has_driver
 
 
-@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+@needs_triton
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the interpreter's NumPy
 def test_kernels_that_disagree_give_way_to_the_plain_back_end(caplog):
     network = random_network(**SHAPE)

@@ -3,16 +3,16 @@
 from importlib.util import find_spec
 
 import pytest
-import torch
 
-HAS_CARD = torch.cuda.is_available()
+from tests.backends.kernels import HAS_CARD, HAS_OTHER_CARD
+
 if not find_spec("triton"):  # it has no build for macOS or Windows
     collect_ignore_glob = ["test_*.py"]
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_CARD:
-        pytest.skip("needs a CUDA card")
+    if item.get_closest_marker("gpu") and (HAS_OTHER_CARD or not HAS_CARD):
+        pytest.skip("needs a CUDA card of sm_80 or later")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from huggingface_hub.constants import HF_HUB_OFFLINE
 
 import model
 from model.backends.probe import mean_kl
 from model.backends.step import LAST_DRAWN
+from model.errors import UserError
 from tests.cuda.backends import build
 from tests.steps import draws, step
 
@@ -16,7 +18,12 @@ PROMPT = [3198, 11, 734, 11, 1115, 11]  # "One, two, three,"
 
 @pytest.fixture(scope="module")
 def gpt2():
-    network = model.load("gpt2").requires_grad_(False)
+    try:
+        network = model.load("gpt2").requires_grad_(False)
+    except UserError:
+        if not HF_HUB_OFFLINE:
+            raise
+        pytest.skip("gpt2 is not cached")
     return network, *build(network, "cuda", slots=8, rows=2048, picks=256)
 
 

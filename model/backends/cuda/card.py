@@ -20,7 +20,7 @@ class Card:
         return self.capability >= (9, 0)
 
 
-INTERPRETER = Card("the Triton interpreter", (0, 0))
+INTERPRETER = Card("the interpreter", (0, 0))
 
 
 def identify_card(device: torch.device) -> Card:
