@@ -14,6 +14,7 @@ import msgspec
 from model.errors import UserError
 
 LFS_POINTER = b"version https://git-lfs"  # how the stub begins that Git leaves in place of a large file
+_STAGE = ".staged."  # how the name of a staging folder begins
 
 
 class Folder:
@@ -96,8 +97,9 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        final = Path(*(part for part in path.parts if not part.startswith(_STAGE)))
         raise UserError(
-            f"{path} cannot be written ({error.strerror or error}): make room, or choose another place."
+            f"{final} cannot be written ({error.strerror or error}): make room, or choose another place."
         ) from error
 
 
@@ -122,7 +124,7 @@ def replacing(path: Path) -> Iterator[Path]:
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
     """A hidden folder inside `folder`, in which files can be completed before any of them replaces an older one."""
-    stage = folder / f".staged.{os.getpid()}.partial"
+    stage = folder / f"{_STAGE}{os.getpid()}.partial"
     with writing(folder):
         stage.mkdir(parents=True, exist_ok=True)
         try:

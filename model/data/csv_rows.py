@@ -22,6 +22,8 @@ _LONGEST_CELL = 2**27  # characters. It bounds what a quote that is never closed
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?\n')  # a first line that Excel understands
 _NAME = re.compile(r"[^\W\d][\w/()#:-]*([ .][\w/()#-]+){0,3}|")  # "review", "Review text", "Unnamed: 0", or none
 
+log = logging.getLogger("gpt2")
+
 
 class _Dialect(NamedTuple):
     delimiter: str
@@ -52,12 +54,14 @@ def read(source: Input, column: str | None) -> Iterator[Row]:
     with source.text() as text:
         titles = [line for line in islice(text, header_line - 1) if re.search(r"\w", line)]
         if titles and not _DECLARED_DELIMITER.match(titles[-1]):
-            logging.getLogger("gpt2").warning(
-                "Skipping what is above the header on line %d of %s.", header_line, source.name
-            )
+            log.warning("Skipping what is above the header on line %d of %s.", header_line, source.name)
         rows = _rows(text, dialect, source.name, header_line)
         header = next(rows).cells
         names = _names(header, column, source.name)
+        if column is None and len(names) == 1 and find_column(TEXT, names) is None:
+            log.warning(
+                "The first row of %s, %r, is taken as the column's name and not as a text.", source.name, names[0]
+            )
         for line, cells in rows:
             if len(names) > 1 and [cell.lstrip("\ufeff") for cell in cells] == header:
                 continue  # the header comes again where files were joined end to end
@@ -176,8 +180,11 @@ def _is_header(row: _Cells) -> bool:
 
 
 def _stands_out(rows: list[_Cells]) -> bool:
-    """Whether the first row differs from the rest, most of which could not be a header."""
-    return 2 * sum(map(_is_header, rows[1:])) <= len(rows[1:])
+    """Whether the first row differs from most of the rest, which could not be a header or are far longer."""
+    header, *rest = rows
+    longest = 2 * sum(map(len, header.cells))
+    alike = [row for row in rest if _is_header(row) and sum(map(len, row.cells)) <= longest]
+    return 2 * len(alike) <= len(rest)
 
 
 def _with_padding(dialect: _Dialect, header: _Cells) -> _Dialect:

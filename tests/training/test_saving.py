@@ -93,7 +93,7 @@ def test_a_disk_that_fills_during_an_overwrite_leaves_the_old_run(finished, orig
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", sync)
-    with pytest.raises(UserError, match="No space left"):
+    with pytest.raises(UserError, match=r"finished/[\w.]+ cannot be written \(No space left"):
         run(finished, overwrite=True, width=16)
     assert contents(finished) == contents(original)
 
