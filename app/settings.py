@@ -34,8 +34,13 @@ class ModelSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerSettings(ModelSettings):
-    model: Annotated[str, Argument(help=MODEL_HELP)] = "gpt2"
+class ServerSettings:
+    model: Annotated[
+        list[str] | None,
+        Argument(help=f"{MODEL_HELP} Give several to serve them all, each also as NAME=MODEL.", show_default="gpt2"),
+    ] = None
+    tokenizer: TokenizerName = None
+    revision: Revision = None
     host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1"
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000
     workers: Annotated[int | None, Option(min=1, max=64, help="HTTP processes.", show_default="1; 4 on CUDA")] = None

@@ -66,6 +66,14 @@ class Body(Validated):
     example: ClassVar[dict[str, Any]] = {}
 
 
+class RequestBody(Body):
+    """A whole body, as opposed to a part of one."""
+
+    model: str = Field(
+        default="", description="Which model. By default the first; if only one is served, any name will do."
+    )
+
+
 class SamplingBody(Body, SamplingParams):
     """A body that has the sampling options among its fields."""
 
@@ -81,7 +89,7 @@ class SamplingBody(Body, SamplingParams):
         return SamplingParams.unchecked(given | changes)
 
 
-BodyType = TypeVar("BodyType", bound=Body)
+BodyType = TypeVar("BodyType", bound=RequestBody)
 
 
 async def _read_bytes(request: Request) -> bytearray:
@@ -120,7 +128,10 @@ def _parse_json(body: bytearray) -> dict[str, Any]:
 
 
 async def read_body(request: Request, kind: type[BodyType], tgi_kind: type[BodyType] | None = None) -> BodyType:
-    """The body is JSON, whatever its content type says. With `inputs` it is of `tgi_kind`, if the route has one."""
+    """The body is JSON, whatever its content type says. With `inputs` it is of `tgi_kind`, if the route has one.
+
+    The request's context then has the model that the body names.
+    """
     body = await _read_bytes(request)
 
     def parse() -> BodyType:
@@ -132,4 +143,6 @@ async def read_body(request: Request, kind: type[BodyType], tgi_kind: type[BodyT
             raise UserError("Send either `prompt` or `inputs`, not both.")
         return tgi_kind.parse(data)
 
-    return await in_thread_if_large(request, len(body) // BYTES_PER_UNIT, parse)
+    parsed = await in_thread_if_large(request, len(body) // BYTES_PER_UNIT, parse)
+    context_of(request).select_model(parsed.model)
+    return parsed

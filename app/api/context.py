@@ -3,16 +3,18 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from fastapi import Request
+from fastapi import Query, Request
 
 from app.api.engine_client import AsyncGeneration, ClientLeftError, SocketClient
 from app.api.memory_budget import PER_REQUEST, MemoryBudget, Reservation
 from app.api.metrics import ServerStats
 from app.settings import ServerSettings
 from model.engine.model_info import ModelInfo
+from model.errors import ParameterError
 
+ModelQuery = Annotated[str | None, Query(alias="model", description="Which model. By default the first.")]
 Result = TypeVar("Result")
 
 LARGE = 4096  # characters or tokens. Work on more than this goes to a thread, so that other streams flow on
@@ -21,18 +23,30 @@ LARGE = 4096  # characters or tokens. Work on more than this goes to a thread, s
 @dataclass
 class WorkerState:
     settings: ServerSettings
-    model: ModelInfo
-    engine: SocketClient
+    engines: list[SocketClient]  # one for each model
     budget: MemoryBudget
     stats: ServerStats
     bound_address: str
     draining: bool = False
     open_requests: int = 0
 
+    @property
+    def models(self) -> list[ModelInfo]:
+        return [engine.model.result() for engine in self.engines]
+
+    @property
+    def has_lost_engine(self) -> bool:
+        return any(engine.failure for engine in self.engines)
+
+
+class UnknownModelError(ParameterError):
+    """A request names a model that is not among those served."""
+
 
 @dataclass
 class RequestContext:
     worker: WorkerState
+    engine: SocketClient  # that of the request's model: the first, until `select_model`
     id: str
     arrived_at: float
     memory: Reservation
@@ -41,6 +55,19 @@ class RequestContext:
     tenant: bytes = b""
     generation: AsyncGeneration | None = None
     error_status: int | None = None
+
+    @property
+    def model(self) -> ModelInfo:
+        return self.engine.model.result()
+
+    def select_model(self, name: str | None) -> ModelInfo:
+        """With one model, any name will do. With several, no name means the first."""
+        names = [model.name for model in self.worker.models]
+        if name in names:
+            self.engine = self.worker.engines[names.index(name)]
+        elif name and len(names) > 1:
+            raise UnknownModelError(f"`model` is none of those that are served: {', '.join(names)}.", "model")
+        return self.model
 
     def reserve(self, size: int) -> None:
         """Sets aside this many bytes, in place of what the request had. Raises OutOfBudgetError."""

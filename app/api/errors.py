@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
 from app.api import metrics
-from app.api.context import RequestContext, context_of
+from app.api.context import RequestContext, UnknownModelError, context_of
 from app.api.engine_client import ClientLeftError, UnavailableError
 from app.api.memory_budget import OutOfBudgetError
 from app.flags import with_flags
@@ -35,11 +35,13 @@ class ErrorKind(NamedTuple):
 
 STATUSES = {
     ClientLeftError: CLIENT_LEFT,
+    UnknownModelError: 404,
     QueueFullError: 429,
     OutOfBudgetError: 429,
     NotFiniteError: 500,
     UnavailableError: 503,
 }
+CODES: dict[type, str] = {ContextLengthError: "context_length_exceeded", UnknownModelError: "model_not_found"}
 INVALID = ErrorKind("invalid_request_error", None, "validation", "invalid")
 KINDS = {
     401: ErrorKind("authentication_error", "invalid_api_key", "validation", "unauthorized"),
@@ -73,7 +75,7 @@ def error_json(context: RequestContext, error: UserError) -> str:
     if context.is_tgi:
         body = {"error": message, "error_type": kind.tgi_type}
     else:
-        code = "context_length_exceeded" if isinstance(error, ContextLengthError) else kind.code
+        code = CODES.get(type(error), kind.code)
         body = {"error": {"message": message, "type": kind.type, "param": names.get(param or "", param), "code": code}}
     return json.dumps(body)
 
@@ -81,7 +83,7 @@ def error_json(context: RequestContext, error: UserError) -> str:
 def error_response(context: RequestContext, error: UserError) -> Response:
     status = status_of(error)
     if status != CLIENT_LEFT:
-        context.worker.engine.stats.add(metrics.REFUSED, label=KINDS.get(status, INVALID).metric_label)
+        context.engine.stats.add(metrics.REFUSED, label=KINDS.get(status, INVALID).metric_label)
     if context.is_tgi and status == 400:
         status = 422
     return Response(error_json(context, error), status, HEADERS.get(status), "application/json")

@@ -38,9 +38,11 @@ OUTPUT_LENGTH = Metric("histogram", "vllm:request_generation_tokens", "Tokens th
 LONGEST_OUTPUT = Metric(
     "histogram", "vllm:request_max_num_generation_tokens", "Tokens in a request's longest sequence.", SIZES
 )
+MODEL_METRICS = [value for value in list(globals().values()) if isinstance(value, Metric)]
+
 RESERVED_BYTES = Metric("gauge", "gpt2:request_memory_bytes", "Memory set aside for the open requests.")
 WORKER_HEARTBEAT = Metric("counter", "gpt2:worker_heartbeats", "Turns of the HTTP workers' loops: ten a second each.")
-WORKER_METRICS = [value for value in list(globals().values()) if isinstance(value, Metric)]
+WORKER_METRICS = [RESERVED_BYTES, WORKER_HEARTBEAT]
 
 START_TIME = Metric("gauge", "gpt2:start_time_seconds", "When the server started, in seconds since 1970.")
 WORKERS = Metric("gauge", "gpt2:workers", "HTTP worker processes.")
@@ -51,16 +53,21 @@ SUPERVISOR_METRICS = [START_TIME, WORKERS, WORKER_RESTARTS]
 class ServerStats:
     """Make it before forking."""
 
-    def __init__(self, most_workers: int) -> None:
-        self.engine = Stats(ENGINE_METRICS)
+    def __init__(self, most_workers: int, models: int) -> None:
         self.supervisor = Stats(SUPERVISOR_METRICS)
         self.workers = [Stats(WORKER_METRICS) for _ in range(most_workers)]
+        self.engines = [Stats(ENGINE_METRICS) for _ in range(models)]
+        self.requests = [[Stats(MODEL_METRICS) for _ in range(most_workers)] for _ in range(models)]  # [model][worker]
         self.supervisor.set(START_TIME, time.time())
 
-    def totals(self) -> dict[Metric, list[float]]:
-        """Each metric's cells."""
-        totals = {metric: list(cells) for metric, cells in (self.engine.cells | self.supervisor.cells).items()}
-        for metric in WORKER_METRICS:
-            columns = zip(*(worker.cells[metric] for worker in self.workers), strict=True)
-            totals[metric] = [sum(column) for column in columns]
+    def totals(self, model: int) -> dict[Metric, list[float]]:
+        """Each metric's cells. Those of the server as a whole go with the first model."""
+        groups = [[self.engines[model]], self.requests[model]]
+        if model == 0:
+            groups += [[self.supervisor], self.workers]
+        totals = {}
+        for group in groups:
+            for metric in group[0].cells:
+                columns = zip(*(stats.cells[metric] for stats in group), strict=True)
+                totals[metric] = [sum(column) for column in columns]
         return totals

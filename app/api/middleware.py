@@ -55,6 +55,7 @@ class RequestMiddleware:
         offered_id = headers.get("x-request-id", "")
         context = scope["context"] = RequestContext(
             worker=self.worker,
+            engine=self.worker.engines[0],
             id=offered_id if REQUEST_ID.fullmatch(offered_id) else secrets.token_hex(12),
             arrived_at=time.monotonic(),
             memory=Reservation(self.worker.budget),
@@ -116,6 +117,8 @@ class RequestMiddleware:
             "status": context.error_status if context.error_status and status == 200 else status,
             "ms": round(1000 * (time.monotonic() - context.arrived_at), 1),
         }
+        if len(self.worker.engines) > 1:
+            fields["model"] = context.model.name
         if context.generation:
             fields |= msgspec.structs.asdict(context.generation.usage())
         log.info("request", extra={"fields": fields})

@@ -54,7 +54,7 @@ async def prepare_request(
         prepare,
         prompts,
         params,
-        context.worker.model,
+        context.model,
         streamed=streamed,
         tenant=context.tenant,
         start_tokens=start_tokens,
@@ -71,11 +71,11 @@ class GenerationResponse(Response):
         self.formatter = formatter
         self.streamed = streamed
         self.background = None
-        self.size = size_of(prepared, self.context.worker.model.context)
+        self.size = size_of(prepared, self.context.model.context)
         self.context.reserve(bytes_to_generate(self.size) + formatter.held_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        client = self.context.worker.engine
+        client = self.context.engine
         generation = AsyncGeneration(client, self.prepared, self.context.arrived_at, self.streamed)
         self.context.generation = generation
 

@@ -17,6 +17,7 @@ from app.api import metrics
 from app.api.access import check_access_settings
 from app.logs import log
 from app.server.children import EXPLAINED, FORK, POLL_SECONDS, Child
+from app.server.served_models import open_engines, parse_models
 from app.settings import ServerSettings
 from model.engine.config import DEFAULT_SIZES, EngineConfig
 from model.engine.stats import CURRENT_STEP, HEARTBEAT
@@ -53,9 +54,10 @@ class Supervisor:
     def __init__(self, settings: ServerSettings, config: EngineConfig) -> None:
         self.settings = settings
         self.config = config
+        models = parse_models(settings, config)
         self.listener = bind(settings)
         self.engine_end, self.workers_end = socket.socketpair(type=socket.SOCK_DGRAM)  # workers join through it
-        self.stats = metrics.ServerStats(settings.workers or CUDA_WORKERS)
+        self.stats = metrics.ServerStats(settings.workers or CUDA_WORKERS, len(models))
         self.on_cuda = FORK.RawValue("b", False)  # set by the engine, once it knows
         self.workers: dict[int, Child] = {}
         self.crashes: Counter[int] = Counter()  # by worker
@@ -65,7 +67,7 @@ class Supervisor:
         """Serves until a signal or a fault. Returns the exit status."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._note_signal)
-        self.engine = Child("engine", self.run_engine, self.settings, lambda: self.stats.engine.value(HEARTBEAT))
+        self.engine = Child("engine", self.run_engine, self.settings, lambda: self.stats.engines[0].value(HEARTBEAT))
         try:
             healthy = True
             while healthy and not self.signals:
@@ -81,25 +83,11 @@ class Supervisor:
 
     def run_engine(self) -> None:
         from app.server.engine_process import EngineServer
-        from model.checkpoints import open_checkpoint
-        from model.engine.loader import open_engine
 
         self.listener.close()
-        settings = self.settings
-        engine = open_engine(
-            open_checkpoint(settings.model, self.config.heads, settings.tokenizer, settings.revision),
-            self.config,
-            self.stats.engine,
-        )
-        model = engine.model
-        log.info("Loaded %s on %s (%s).", model.name, model.device, model.backend)
-        if model.sampling_defaults:
-            stated = ", ".join(f"{name}={value}" for name, value in model.sampling_defaults.items())
-            log.info("Its generation_config.json sets these defaults: %s.", stated)
-        if not model.vocabulary:
-            log.warning("This model has no tokenizer, so prompts must be token ids. --tokenizer gives it one.")
-        self.on_cuda.value = model.device == "cuda"
-        EngineServer(engine, self.engine_end, settings.max_queue).run()
+        engines = open_engines(self.settings, self.config, self.stats.engines)
+        self.on_cuda.value = any(engine.model.device == "cuda" for engine in engines)
+        EngineServer(engines, self.engine_end, self.settings.max_queue).run()
 
     def watch_engine(self) -> bool:
         """False, with the reason logged, if the engine has died or hung."""
@@ -110,7 +98,8 @@ class Supervisor:
             return False
         # A step that is larger than usual gets more time in proportion.
         usual_step = DEFAULT_SIZES["cuda" if self.on_cuda.value else "cpu"].step_tokens
-        timeout = self.settings.engine_timeout * max(1, self.stats.engine.value(CURRENT_STEP) / usual_step)
+        step = max(stats.value(CURRENT_STEP) for stats in self.stats.engines)
+        timeout = self.settings.engine_timeout * max(1, step / usual_step)
         if self.engine.heartbeat.silence() > timeout:
             log.error("The engine has hung: it was silent for %.0f seconds.", timeout)
             self.engine.kill()
@@ -162,7 +151,7 @@ class Supervisor:
 
     def drain(self, healthy: bool) -> bool:
         """Lets the workers finish their requests, unless a second signal comes. Returns whether all stayed healthy."""
-        if not self.stats.engine.value(HEARTBEAT):  # nothing was served yet
+        if not self.stats.engines[0].value(HEARTBEAT):  # nothing was served yet
             return healthy
         log.info("Shutting down.")
         deadline = time.monotonic() + self.settings.grace_seconds + EXIT_SECONDS

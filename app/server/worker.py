@@ -19,6 +19,7 @@ from app.api.metrics import WORKER_HEARTBEAT, ServerStats
 from app.logs import log
 from app.server.http_protocol import HttpProtocol
 from app.settings import ServerSettings
+from model.engine.stats import Stats
 from model.errors import UserError
 from model.tokenizers.chat_template import load_renderer
 
@@ -30,7 +31,7 @@ FILES_IF_UNLIMITED = 10_240
 class Server(uvicorn.Server):
     """Where uvicorn would close the port at once, this keeps it open to say that the server is shutting down."""
 
-    def __init__(self, state: WorkerState) -> None:
+    def __init__(self, state: WorkerState, stats: Stats) -> None:
         HttpProtocol.client_timeout = state.settings.client_timeout
         HttpProtocol.budget = state.budget
         config = uvicorn.Config(
@@ -48,6 +49,7 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self.state = state
+        self.stats = stats
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -58,13 +60,14 @@ class Server(uvicorn.Server):
         if not self.state.draining:
             self.state.draining = True
             error = UnavailableError("The server shut down before this request was done.")
-            asyncio.get_running_loop().call_later(self.state.settings.grace_seconds, self.state.engine.fail_all, error)
+            for engine in self.state.engines:
+                asyncio.get_running_loop().call_later(self.state.settings.grace_seconds, engine.fail_all, error)
 
     async def on_tick(self, counter: int) -> bool:
         """True to exit. A worker that has lost the engine exits too, and the supervisor decides what follows."""
         state = self.state
-        state.engine.stats.add(WORKER_HEARTBEAT)
-        if state.engine.failure or (state.draining and not state.open_requests and not self._has_unsent_bytes()):
+        self.stats.add(WORKER_HEARTBEAT)
+        if state.has_lost_engine or (state.draining and not state.open_requests and not self._has_unsent_bytes()):
             return True
         return await super().on_tick(counter)
 
@@ -72,11 +75,13 @@ class Server(uvicorn.Server):
         return any(connection.transport.get_write_buffer_size() for connection in self.server_state.connections)
 
 
-async def _join_engine(join_socket: socket.socket, client: SocketClient) -> None:
+async def _join_engine(join_socket: socket.socket, model: int, stats: Stats) -> SocketClient:
+    client = SocketClient(stats)
     ours, theirs = socket.socketpair()
     with theirs:
-        socket.send_fds(join_socket, [b"\0"], [theirs.fileno()])
+        socket.send_fds(join_socket, [str(model).encode()], [theirs.fileno()])
     await asyncio.get_running_loop().create_connection(lambda: client, sock=ours)
+    return client
 
 
 def _listen(listener: socket.socket, announce: bool) -> None:
@@ -93,13 +98,16 @@ def run_worker(
     settings: ServerSettings, listener: socket.socket, join_socket: socket.socket, stats: ServerStats, number: int
 ) -> None:
     async def serve() -> None:
-        engine = SocketClient(stats.workers[number])
-        await _join_engine(join_socket, engine)
-        model = await engine.model
-        if model.tokenizer and model.tokenizer.chat_template:  # both are made now, so that no request waits for them
-            load_renderer()
+        engines: list[SocketClient] = []
+        for model_number, model_stats in enumerate(stats.requests):
+            engine = await _join_engine(join_socket, model_number, model_stats[number])
+            model = await engine.model
+            model.share_vocabulary([earlier.model.result() for earlier in engines])
+            if model.tokenizer and model.tokenizer.chat_template:  # both are made now, so that no request waits
+                load_renderer()
+            engines.append(engine)
         budget = MemoryBudget(settings.request_memory * 10**6, stats.workers[number], stats.workers)
-        server = Server(WorkerState(settings, model, engine, budget, stats, listener.getsockname()[0]))
+        server = Server(WorkerState(settings, engines, budget, stats, listener.getsockname()[0]), stats.workers[number])
         gc.freeze()  # so that no collection has to walk the vocabulary and the libraries
         _listen(listener, announce=number == 0)
         await server.serve([listener])

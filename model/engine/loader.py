@@ -26,8 +26,10 @@ CPU_PREFIX_TOKENS = 2048  # with these, a server of GPT-2 124M rests under 1 GB
 MOST_PICKS = 256  # rows of logits held at once, unless the batch is larger
 
 
-def plan_capacity(config: EngineConfig, checkpoint: Checkpoint, device: str, free_bytes: int) -> Capacity:
-    """Unless told otherwise, the cache takes at most half of the memory that the weights leave."""
+def plan_capacity(
+    config: EngineConfig, checkpoint: Checkpoint, device: str, free_bytes: int, later_models: int = 0
+) -> Capacity:
+    """Unless told otherwise, the cache takes at most its share of half of the memory that the weights leave."""
     shape = checkpoint.network.config
     usual = (PLAIN_SIZES if config.plain else DEFAULT_SIZES)[device]
     slots = config.max_batch or min(usual.max_batch, config.step_tokens or usual.max_batch)
@@ -42,7 +44,7 @@ def plan_capacity(config: EngineConfig, checkpoint: Checkpoint, device: str, fre
         page_bytes = max(PAGE * shape.layers * 2 * shape.width * value_bytes, 1)
     weight_bytes = value_bytes * checkpoint.network.parameter_count()
     one_context = pages_for(shape.context)
-    affordable = (free_bytes - weight_bytes) // 2 // page_bytes
+    affordable = (free_bytes - weight_bytes) // (2 * (1 + later_models)) // page_bytes
     pages = max(one_context, min(slots * one_context, affordable))
     if config.cache_tokens:
         pages = pages_for(config.cache_tokens)
@@ -88,13 +90,18 @@ def describe_model(checkpoint: Checkpoint, device: str, backend: Backend, capaci
     )
 
 
-def open_engine(checkpoint: Checkpoint, config: EngineConfig, stats: Stats | None = None) -> Engine:
-    """Call it on the thread that will run the engine: it sets that thread's number of PyTorch threads."""
+def open_engine(
+    checkpoint: Checkpoint, config: EngineConfig, stats: Stats | None = None, later_models: int = 0
+) -> Engine:
+    """Call it on the thread that will run the engine: it sets that thread's number of PyTorch threads.
+
+    The cache leaves room for the `later_models` that will share the device.
+    """
     threads = min(config.threads or sys.maxsize, usable_cores())
     set_own_torch_threads(threads)
 
     def sizing(device: str, plain: bool, free_bytes: int) -> Capacity:
-        return plan_capacity(config.model_copy(update={"plain": plain}), checkpoint, device, free_bytes)
+        return plan_capacity(config.model_copy(update={"plain": plain}), checkpoint, device, free_bytes, later_models)
 
     backend, capacity, device = open_backend(
         checkpoint.network, sizing, config.device, config.plain, threads, config.weights

@@ -27,6 +27,14 @@ class ModelInfo(Struct, kw_only=True, dict=True):
     def __repr__(self) -> str:
         return f"<{self.name} on {self.device} ({self.backend})>"
 
+    def share_vocabulary(self, others: list["ModelInfo"]) -> None:
+        """Takes the vocabulary of another model that has an equal one, so that what follows from it exists once."""
+        for other in others:
+            if (other.vocabulary, other.vocab_size) == (self.vocabulary, self.vocab_size):
+                self.vocabulary = other.vocabulary
+                self.__dict__ = other.__dict__  # the cached properties, which may depend on nothing else
+                return
+
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         return Tokenizer(self.vocabulary) if self.vocabulary else None

@@ -5,7 +5,6 @@ One process writes to each `Stats`, with no locks. The metrics' names are vLLM's
 
 import mmap
 from bisect import bisect_left
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -30,8 +29,12 @@ class Metric:
 class Stats:
     """Make it before forking the process that will write to it."""
 
-    def __init__(self, metrics: Iterable[Metric]) -> None:
-        self.cells = {metric: memoryview(mmap.mmap(-1, 8 * metric.size)).cast("d") for metric in metrics}
+    def __init__(self, metrics: list[Metric]) -> None:
+        memory = memoryview(mmap.mmap(-1, 8 * sum(metric.size for metric in metrics))).cast("d")
+        self.cells = {}
+        for metric in metrics:
+            self.cells[metric] = memory[: metric.size]
+            memory = memory[metric.size :]
 
     def set(self, metric: Metric, value: float) -> None:
         self.cells[metric][0] = value

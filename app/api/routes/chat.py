@@ -103,8 +103,8 @@ async def chat_completions(request: Request) -> Response:
     """Answers a conversation, if the checkpoint has a chat template."""
     context = context_of(request)
     context.field_names = {"prompt": "messages"}
-    model = context.worker.model
     body = await read_body(request, ChatBody)
+    model = context.model
     if body.top_logprobs and not body.logprobs:
         raise ParameterError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
     size = 16 * len(body.messages)  # a message takes about as long to render as this many characters to tokenize

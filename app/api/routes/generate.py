@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar
 
 from fastapi import Request, Response
 
-from app.api.body import SamplingBody, read_body
+from app.api.body import RequestBody, SamplingBody, read_body
 from app.api.encoding import event, json_response
 from app.api.routes import tgi
 from app.api.streaming import Formatter, GenerationResponse, prepare_request
@@ -13,7 +13,7 @@ from model.engine.results import events_of, result_of
 from model.validation import Items, Text, expecting
 
 
-class GenerateBody(SamplingBody):
+class GenerateBody(SamplingBody, RequestBody):
     """`max_new_tokens` is another name for `max_tokens`. An unknown field is an error."""
 
     example: ClassVar = {"prompt": "One, two, three,", "max_tokens": 3}

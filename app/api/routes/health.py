@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import Any
 
 from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -10,6 +11,13 @@ from prometheus_client.registry import Collector
 
 from app.api.context import WorkerState, context_of
 from app.api.encoding import json_response
+from model.engine import stats
+
+FAMILIES: dict[str, Any] = {
+    "gauge": GaugeMetricFamily,
+    "counter": CounterMetricFamily,
+    "histogram": HistogramMetricFamily,
+}
 
 
 class ServerCollector(Collector):
@@ -17,21 +25,26 @@ class ServerCollector(Collector):
         self.worker = worker
 
     def collect(self) -> Iterator[Metric]:
-        model = self.worker.model.name
-        for metric, cells in self.worker.stats.totals().items():
+        totals = {model.name: self.worker.stats.totals(number) for number, model in enumerate(self.worker.models)}
+        for metric in next(iter(totals.values())):
             labels = ["model_name", metric.label] if metric.label else ["model_name"]
-            if metric.kind == "histogram":
-                *counts, total = cells
-                bounds = [*map(str, metric.buckets), "+Inf"]
-                histogram = HistogramMetricFamily(metric.name, metric.help, labels=labels)
-                histogram.add_metric([model], list(zip(bounds, accumulate(counts), strict=True)), total)
-                yield histogram
-                continue
-            kind = GaugeMetricFamily if metric.kind == "gauge" else CounterMetricFamily
-            family = kind(metric.name, metric.help, labels=labels)
-            for index, cell in enumerate(cells):
-                family.add_metric([model, metric.values[index]] if metric.label else [model], cell)
+            family = FAMILIES[metric.kind](metric.name, metric.help, labels=labels)
+            for name, cells_of in totals.items():
+                if metric in cells_of:
+                    _add_series(family, metric, name, cells_of[metric])
             yield family
+
+
+def _add_series(family: Any, metric: stats.Metric, model: str, cells: list[float]) -> None:
+    if metric.kind == "histogram":
+        *counts, total = cells
+        bounds = [*map(str, metric.buckets), "+Inf"]
+        family.add_metric([model], list(zip(bounds, accumulate(counts), strict=True)), total)
+    elif metric.label:
+        for value, cell in zip(metric.values, cells, strict=True):
+            family.add_metric([model, value], cell)
+    else:
+        family.add_metric([model], cells[0])
 
 
 async def metrics(request: Request) -> Response:
@@ -45,6 +58,6 @@ async def health(request: Request) -> Response:
     worker = context_of(request).worker
     if worker.draining:
         return json_response({"status": "shutting down"}, 503)
-    if worker.engine.failure:
+    if worker.has_lost_engine:
         return json_response({"status": "engine stopped"}, 503)
     return json_response({"status": "ok"})

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 from fastapi import Request, Response
 from pydantic import Field
 
-from app.api.body import Body, SamplingBody, read_body
+from app.api.body import Body, RequestBody, SamplingBody, read_body
 from app.api.context import RequestContext, context_of
 from app.api.encoding import DONE, encoded_one_by_one, event, json_response
 from app.api.streaming import Formatter, GenerationResponse, prepare_request
@@ -30,8 +30,7 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = Field(default=False, description="Put the usage so far on every chunk.")
 
 
-class OpenAIBody(SamplingBody):
-    model: str = Field(default="", description="Any name will do. The reply names the model that is served.")
+class OpenAIBody(SamplingBody, RequestBody):
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
 
@@ -58,7 +57,7 @@ class OpenAIFormatter(Formatter):
     chunk_object: str
 
     def __init__(self, context: RequestContext, stream_options: StreamOptions) -> None:
-        self.model = context.worker.model
+        self.model = context.model
         self.stream_options = stream_options
         self.streamed_tokens = 0
         self.envelope = {
@@ -166,7 +165,7 @@ class CompletionsFormatter(OpenAIFormatter):
 async def completions(request: Request) -> Response:
     """Continues one prompt or several, for OpenAI's clients."""
     body = await read_body(request, CompletionsBody)
-    defaults = context_of(request).worker.model.sampling_defaults
+    defaults = context_of(request).model.sampling_defaults
     length = {} if "max_tokens" in defaults else {"max_tokens": body.max_tokens}  # this route has its own default
     params = body.sampling_params(**length)
     prepared = await prepare_request(request, body.prompts, params, body.stream)
@@ -187,10 +186,10 @@ def _model_card(model: ModelInfo) -> dict[str, Any]:
 
 
 async def list_models(request: Request) -> Response:
-    """The one model that is served."""
-    return json_response({"object": "list", "data": [_model_card(context_of(request).worker.model)]})
+    """The models that are served."""
+    return json_response({"object": "list", "data": list(map(_model_card, context_of(request).worker.models))})
 
 
 async def retrieve_model(request: Request, id: str) -> Response:
-    """The one model that is served, under any name."""
-    return json_response(_model_card(context_of(request).worker.model))
+    """One model. If only one is served, any name will do."""
+    return json_response(_model_card(context_of(request).select_model(id)))

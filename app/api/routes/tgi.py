@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar
 from fastapi import Request, Response
 from pydantic import Field
 
-from app.api.body import NOT_BUILT, OTHER_NAMES, Body, SamplingBody, read_body
-from app.api.context import context_of
+from app.api.body import NOT_BUILT, OTHER_NAMES, RequestBody, SamplingBody, read_body
+from app.api.context import ModelQuery, context_of
 from app.api.encoding import event, json_response
 from app.api.metrics import WORKERS
 from app.api.streaming import Formatter, GenerationResponse, prepare_request
@@ -29,7 +29,13 @@ Positive = Annotated[Count, Field(ge=1)]
 
 class Parameters(SamplingBody):
     aliases: ClassVar = OTHER_NAMES | FIELD_NAMES | {"n_predict": "max_new_tokens"}
-    unsupported: ClassVar = NOT_BUILT | {"n": 1, "echo": None, "logprobs": None, "include_stop_str_in_output": True}
+    unsupported: ClassVar = NOT_BUILT | {
+        "model": None,
+        "n": 1,
+        "echo": None,
+        "logprobs": None,
+        "include_stop_str_in_output": True,
+    }
 
     max_new_tokens: Positive | None = Field(default=None, description="By default, the rest of the context.")
     do_sample: bool = Field(
@@ -52,7 +58,7 @@ class Parameters(SamplingBody):
         return self.details or self.decoder_input_details
 
 
-class TgiBody(Body):
+class TgiBody(RequestBody):
     """As in TGI, a body with no `parameters` at all is sampled."""
 
     example: ClassVar = {"inputs": "One, two, three,", "parameters": {"max_new_tokens": 3}}
@@ -158,7 +164,7 @@ async def respond(request: Request, body: TgiBody, streamed: bool, in_array: boo
             f"With `return_full_text`, `inputs` times `best_of` can be at most {BODY_BYTES}.", "inputs"
         )
 
-    model = context.worker.model
+    model = context.model
     room = model.context
     # A request that asks for sampling gets it, even from a checkpoint whose default is to take the likeliest token.
     usual_temperature = model.sampling_defaults.get("temperature") or 1.0
@@ -192,10 +198,10 @@ async def generate_stream(request: Request) -> Response:
     return await respond(request, await read_body(request, TgiBody), streamed=True)
 
 
-async def info(request: Request) -> Response:
+async def info(request: Request, name: ModelQuery = None) -> Response:
     """The model, the back end and the limits."""
     worker = context_of(request).worker
-    model = worker.model
+    model = context_of(request).select_model(name)
     return json_response(
         {
             "model_id": model.name,

@@ -6,8 +6,8 @@ from fastapi import Request, Response
 from msgspec import Struct
 from pydantic import Field
 
-from app.api.body import Body, read_body
-from app.api.context import context_of, in_thread_if_large
+from app.api.body import RequestBody, read_body
+from app.api.context import ModelQuery, context_of, in_thread_if_large
 from app.api.encoding import json_response
 from app.api.memory_budget import PER_BODY_BYTE, PER_LOGPROB, PER_PROMPT_TOKEN
 from app.api.routes.tgi import TgiBody
@@ -18,7 +18,7 @@ from model.errors import ParameterError
 from model.validation import Items, Text
 
 
-class TokenizeBody(Body):
+class TokenizeBody(RequestBody):
     example: ClassVar = {"prompt": "One, two, three,"}
 
     prompt: Text
@@ -28,7 +28,7 @@ class TokenizeBody(Body):
     return_token_strs: bool = Field(default=False, description="Add each token's text.")
 
 
-class DetokenizeBody(Body):
+class DetokenizeBody(RequestBody):
     example: ClassVar = {"tokens": [1440, 11, 1936]}
 
     tokens: Items[int]
@@ -61,8 +61,8 @@ def _tokenize_for_tgi(model: ModelInfo, text: str) -> Response:
 async def tokenize(request: Request) -> Response:
     """Text to token ids. A body with `inputs` gets TGI's reply, with byte offsets."""
     context = context_of(request)
-    model = context.worker.model
     body = await read_body(request, TokenizeBody, TgiBody)
+    model = context.model
     if isinstance(body, TgiBody):
         context.reserve(PER_LOGPROB * min(len(body.inputs.encode()), limits.ENTRIES))  # an entry is about as large
         return await in_thread_if_large(request, len(body.inputs), lambda: _tokenize_for_tgi(model, body.inputs))
@@ -73,8 +73,8 @@ async def tokenize(request: Request) -> Response:
 async def detokenize(request: Request) -> Response:
     """Token ids to text."""
     context = context_of(request)
-    model = context.worker.model
     ids = (await read_body(request, DetokenizeBody)).tokens
+    model = context.model
     tokenizer = model.require_tokenizer("tokens")
 
     def text_bytes() -> int:
@@ -88,9 +88,9 @@ async def detokenize(request: Request) -> Response:
     return await in_thread_if_large(request, len(ids), lambda: json_response({"prompt": tokenizer.decode(ids)}))
 
 
-async def tokenizer_info(request: Request) -> Response:
+async def tokenizer_info(request: Request, name: ModelQuery = None) -> Response:
     """The special tokens and the chat template."""
-    model = context_of(request).worker.model
+    model = context_of(request).select_model(name)
     tokenizer = model.require_tokenizer("/tokenizer_info")
     sizes = {"vocab_size": model.vocab_size, "model_max_length": model.context}
     return json_response({**tokenizer.special_tokens, **sizes, "chat_template": tokenizer.chat_template})
