@@ -51,7 +51,8 @@ def cost(folder: Path, body: dict[str, Any]) -> tuple[float, float]:
     """Seconds, and the most megabytes gained, on a server that has done nothing else."""
     with serving(str(folder)) as (server, http):
         post(http, "/v1/completions", **prompts(64, 8, max_tokens=2))
-        sizes, done = [resident_megabytes(server)], threading.Event()
+        sizes = [resident_megabytes(server)]
+        done = threading.Event()
 
         def watch() -> None:
             while not done.wait(0.05):

@@ -57,7 +57,8 @@ def cpu_seconds(process: psutil.Process) -> float:
 
 def run() -> Table:
     yield ["A step lasts", "HTTP workers", "Tokens/s", "CPU a token, in all", "In the engine"]
-    load, command = WORKLOADS["flood"], (sys.executable, "-m", __name__)
+    load = WORKLOADS["flood"]
+    command = (sys.executable, "-m", __name__)
     for step_seconds, workers in ((0, 1), (0.00125, 1), (0.00125, 4), (0.004, 1), (0.004, 4)):
         env = os.environ | {"STEP_SECONDS": str(step_seconds)}
         with serving(*FLAGS, f"--workers={workers}", env=env, command=command) as (server, _):

@@ -18,7 +18,8 @@ def worst_gap(http: httpx.Client, disturbance: Callable[[], object]) -> float:
     with ThreadPoolExecutor(1) as pool, http.stream("POST", "/generate", json=body) as response:
         chunks = response.iter_raw()
         next(chunks)
-        times, other = [time.perf_counter()], pool.submit(disturbance)
+        times = [time.perf_counter()]
+        other = pool.submit(disturbance)
         for _ in chunks:
             times.append(time.perf_counter())
             if other.done():
@@ -53,7 +54,8 @@ def run() -> Table:
             yield [f"A stream's worst gap while {name} arrives", f"{1000 * gap:.0f} ms"]
 
         with ThreadPoolExecutor(1) as pool:
-            load, scrapes = pool.submit(measure, Target(server.url, TEXT), WORKLOADS["flood"], 1), []
+            load = pool.submit(measure, Target(server.url, TEXT), WORKLOADS["flood"], 1)
+            scrapes = []
             while not load.done():
                 scrapes.append(1000 * seconds(lambda: http.get("/metrics")))
                 time.sleep(0.05)

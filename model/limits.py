@@ -9,4 +9,5 @@ BIASES = 4096
 ALTERNATIVES = 20
 SLIDING_TOKENS = 32_768  # max_tokens, with a sliding window
 TOKENS = 262_144  # the prompts, plus max_tokens for every choice
+ECHOED_BYTES = 16 * 2**20  # each prompt's text, once for each of its choices
 ENTRIES = 1_048_576  # in a reply: scored tokens x (1 + alternatives), or tokens with their offsets

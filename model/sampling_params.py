@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from model import limits
+from model.foreign_options import NOT_BUILT, OTHER_NAMES
 from model.validation import Items, Text, Validated, expecting, whole_characters
 
 RANDOM_SEED = -1
@@ -24,11 +25,18 @@ def _with_integer_keys(biases: Any) -> Any:
     return {int(id) if re.fullmatch(r"-?[0-9]{1,18}", str(id)) else id: bias for id, bias in biases.items()}
 
 
+def _no_boolean(count: Any) -> Any:
+    """False would be read as 0, which turns the scores on."""
+    if isinstance(count, bool):
+        raise ValueError("it should be an integer, the number of alternatives")
+    return count
+
+
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Count = Annotated[int, Field(ge=0, le=2**63 - 1)]
 ChoiceCount = Annotated[int, Field(ge=1, le=limits.CHOICES)]
-AlternativeCount = Annotated[int, Field(ge=0, le=limits.ALTERNATIVES)]
+AlternativeCount = Annotated[int, Field(ge=0, le=limits.ALTERNATIVES), BeforeValidator(_no_boolean)]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH), AfterValidator(whole_characters)]
 Stops = Annotated[
     Stop | Annotated[Items[Stop], Field(max_length=limits.STOPS)],
@@ -44,7 +52,8 @@ Biases = Annotated[
 class SamplingParams(Validated):
     """How to continue a prompt. `max_new_tokens` is another name for `max_tokens`."""
 
-    aliases: ClassVar = {"max_new_tokens": "max_tokens"}
+    aliases: ClassVar = OTHER_NAMES
+    unsupported: ClassVar = NOT_BUILT | {"do_sample": True}
 
     # How much to write.
     max_tokens: Count = Field(

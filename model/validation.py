@@ -107,8 +107,9 @@ class Validated(BaseModel):
     def _refuse_unless_ignored(cls, name: str, value: Any) -> None:
         if value is not None and not cls.ignores_unknown:
             name = name[:LONGEST_NAME]
-            [nearest] = difflib.get_close_matches(name, [*cls.model_fields, *cls.aliases], n=1, cutoff=0)
-            raise ParameterError(f"`{name}` is not a known field. Did you mean `{nearest}`?", name)
+            nearest = difflib.get_close_matches(name, [*cls.model_fields, *cls.aliases], n=1)
+            hint = f" Did you mean `{nearest[0]}`?" if nearest else ""
+            raise ParameterError(f"`{name}` is not a known field.{hint}", name)
 
     def given(self) -> dict[str, Any]:
         """The fields that were set, as opposed to left at their defaults."""

@@ -22,7 +22,7 @@ def check_access_settings(settings: ServerSettings) -> None:
     if not settings.api_key:
         if KEY_VARIABLE in os.environ:
             raise UserError(f"{KEY_VARIABLE} is empty, and would guard nothing: give a real key, or unset it.")
-        ours = [name for name in os.environ if name.upper().startswith("GPT")]
+        ours = [name for name in os.environ if name.upper().replace("_", "").startswith("GPT2")]
         for name in ours:
             if difflib.SequenceMatcher(None, name.upper(), KEY_VARIABLE).ratio() > 0.85:
                 raise UserError(

@@ -12,42 +12,12 @@ from app import limits
 from app.api.context import context_of, in_thread_if_large
 from app.api.engine_client import ClientLeftError
 from app.api.errors import HttpError
-from app.api.memory_budget import PER_BODY_BYTE
+from app.api.memory_budget import PER_ARRIVING_BYTE, PER_BODY_BYTE
 from model.errors import UserError
 from model.sampling_params import SamplingParams
 from model.validation import Validated
 
 BYTES_PER_UNIT = 16  # parsing this many bytes takes about as long as tokenizing one character
-
-# Options of other servers and of transformers that would change the reply, each with the value that does nothing.
-# Ignoring one would give a wrong answer, so every dialect refuses them.
-NOT_BUILT: dict[str, Any] = {
-    # Beam search, and other searches.
-    **dict.fromkeys(["num_beams", "num_beam_groups", "length_penalty", "num_return_sequences", "guidance_scale"], 1),
-    **dict.fromkeys(["diversity_penalty", "penalty_alpha"], 0),
-    **dict.fromkeys(["use_beam_search", "early_stopping"]),
-    # Constraints.
-    **dict.fromkeys(["grammar", "json_schema", "regex", "choice", "structured_outputs", "structural_tag"]),
-    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "allowed_token_ids"]),
-    **dict.fromkeys(["bad_words", "bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens"]),
-    **dict.fromkeys(["sequence_bias", "logits_processors", "forced_eos_token_id", "eos_token_id"]),
-    "response_format": {"type": "text"},
-    # Other filters and penalties.
-    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "top_a", "mirostat", "dry_multiplier", "xtc_probability"], 0),
-    **dict.fromkeys(["tfs_z", "encoder_repetition_penalty"], 1),
-    # Lengths that count the prompt, and other inputs and outputs.
-    **dict.fromkeys(["min_length", "priority"], 0),
-    **dict.fromkeys(["max_length", "watermark", "suffix", "prompt_embeds", "adapter_id", "prompt_logprobs"]),
-    **dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids"]),
-}
-# What transformers, TGI and llama.cpp call options that we have.
-OTHER_NAMES = {
-    "min_new_tokens": "min_tokens",
-    "stop_sequences": "stop",
-    "stop_strings": "stop",
-    "repeat_penalty": "repetition_penalty",
-    "n_predict": "max_tokens",
-}
 
 
 def _describe(schema: dict[str, Any], body: type["Body"]) -> None:
@@ -77,9 +47,6 @@ class RequestBody(Body):
 class SamplingBody(Body, SamplingParams):
     """A body that has the sampling options among its fields."""
 
-    aliases: ClassVar = SamplingParams.aliases | OTHER_NAMES
-    unsupported: ClassVar = NOT_BUILT | {"do_sample": True}
-
     stream: bool = Field(default=False, description="Reply with server-sent events, one for each token.")
 
     def sampling_params(self, **changes: Any) -> SamplingParams:
@@ -95,25 +62,28 @@ BodyType = TypeVar("BodyType", bound=RequestBody)
 async def _read_bytes(request: Request) -> bytearray:
     context = context_of(request)
 
-    def make_room(size: int) -> None:
-        if size > limits.BODY_BYTES:
+    def make_room(expected: int, received: int) -> None:
+        """Refuses a body as soon as there is no room to parse it. Until it is whole, it holds only what has come."""
+        if expected > limits.BODY_BYTES:
             raise HttpError(413, f"The body is over the limit of {limits.BODY_BYTES} bytes.")
-        context.reserve(PER_BODY_BYTE * size)
+        context.reserve(PER_BODY_BYTE * expected)
+        if received < expected:
+            context.reserve(PER_ARRIVING_BYTE * received)
 
-    declared = int(request.headers.get("content-length", 0))
-    make_room(declared)
+    declared = int(request.headers.get("content-length", "").lstrip("0") or 0)
+    make_room(declared, 0)
     body = bytearray()
     seconds = context.worker.settings.client_timeout
     try:
         async with asyncio.timeout(seconds):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > declared:
-                    make_room(len(body))
+                make_room(max(declared, len(body)), len(body))
     except TimeoutError:
         raise HttpError(408, f"The body did not arrive within {seconds:g} seconds.") from None
     except ClientDisconnect:
         raise ClientLeftError from None
+    context.body_bytes = len(body)
     return body
 
 

@@ -53,6 +53,7 @@ class RequestContext:
     is_tgi: bool  # errors are worded for TGI's clients
     field_names: dict[str, str] = field(default_factory=dict)  # the dialect's, where they differ from the library's
     tenant: bytes = b""
+    body_bytes: int = 0
     generation: AsyncGeneration | None = None
     error_status: int | None = None
 

@@ -11,13 +11,17 @@ from model.errors import UserError
 # Upper estimates in bytes, for the worker and the engine together.
 PER_REQUEST = 32_000
 PER_BODY_BYTE = 48  # while it is parsed and tokenized: one unbroken word takes the most
+PER_ARRIVING_BYTE = 3
+PER_KEPT_BYTE = 10  # of the body, for options that are kept, such as biases and stops
+PER_ECHOED_BYTE = 20  # as JSON, which may take six bytes for one, in several copies
 PER_SEQUENCE = 3_000
 PER_PROMPT_TOKEN = 50
 PER_NEW_TOKEN = 300  # with its event, should the client be slow to read
 PER_LOGPROB = 300
 
 SMALL_BYTES = 1_000_000
-LARGE_SHARE = 0.9  # larger reservations leave the rest of the budget to small ones
+LARGE_SHARE = 0.9  # of the budget: larger reservations leave the rest to small ones
+LARGEST_SHARE = 0.8  # no request reserves more, so that any legal one fits if little else is open
 
 
 class OutOfBudgetError(UserError):
@@ -27,7 +31,7 @@ class OutOfBudgetError(UserError):
 
 def bytes_to_generate(size: RequestSize) -> int:
     tokens = size.read * PER_PROMPT_TOKEN + size.written * PER_NEW_TOKEN
-    return size.sequences * PER_SEQUENCE + tokens + size.entries * PER_LOGPROB
+    return size.sequences * PER_SEQUENCE + tokens + size.entries * PER_LOGPROB + size.echoed * PER_ECHOED_BYTE
 
 
 class MemoryBudget:
@@ -48,10 +52,9 @@ class Reservation:
         self.size = 0
 
     def resize(self, size: int) -> None:
-        """Even a request that is larger than the whole budget is served, if little else is open."""
         budget = self.budget
         limit = budget.limit if size < SMALL_BYTES else int(LARGE_SHARE * budget.limit)
-        size = min(size, int(LARGE_SHARE**2 * budget.limit))
+        size = min(size, int(LARGEST_SHARE * budget.limit))
         growth = size - self.size
         budget.own.add(RESERVED_BYTES, growth)  # before looking, so that two workers cannot both take the last of it
         if growth > 0 and budget.reserved() > limit:

@@ -20,6 +20,7 @@ from model.errors import UserError
 REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
 LOGGABLE_NAME = re.compile(r"[A-Za-z0-9_.:/\[\]-]{1,100}")
 OPEN_PATHS = re.compile(r"/(health|ping|metrics|docs/?|openapi\.json|static/.*|static-offline-docs/.*)?")
+PROBE_PATHS = ("/health", "/ping")  # a load balancer calls these by whatever address it has
 TGI_PATHS = ("/", "/generate_stream")
 BUFFERED_BYTES = 65_536  # a connection holds this much of a reply without making its route wait
 
@@ -61,7 +62,7 @@ class RequestMiddleware:
             memory=Reservation(self.worker.budget),
             is_tgi=scope["path"] in TGI_PATHS,
         )
-        host_is_allowed = self.rules.allows_host(headers.get("host"))
+        host_is_allowed = scope["path"] in PROBE_PATHS or self.rules.allows_host(headers.get("host"))
         if host_is_allowed and scope["method"] in ("GET", "HEAD") and OPEN_PATHS.fullmatch(scope["path"]):
             await self.app(scope, receive, send)
             return
@@ -73,7 +74,7 @@ class RequestMiddleware:
                 status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", context.id.encode())]
             elif not message.get("more_body") and len(message.get("body", b"")) > BUFFERED_BYTES:
-                # The next message waits until the client has taken this one. So long, the memory stays reserved.
+                # Sending an empty last message waits for the client to take this one, so the memory stays reserved.
                 await send({**message, "more_body": True})
                 message = {"type": "http.response.body"}
             await send(message)

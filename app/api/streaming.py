@@ -12,7 +12,7 @@ from app.api.context import LARGE, context_of, in_thread_if_large
 from app.api.encoding import DONE
 from app.api.engine_client import AsyncGeneration, ClientLeftError
 from app.api.errors import error_json
-from app.api.memory_budget import bytes_to_generate
+from app.api.memory_budget import PER_KEPT_BYTE, bytes_to_generate
 from model.engine import request as engine
 from model.engine.client import Generation, News
 from model.engine.prepare import prepare, size_of
@@ -71,8 +71,10 @@ class GenerationResponse(Response):
         self.formatter = formatter
         self.streamed = streamed
         self.background = None
-        self.size = size_of(prepared, self.context.model.context)
-        self.context.reserve(bytes_to_generate(self.size) + formatter.held_bytes)
+        self.size = size_of(prepared, self.context.model)
+        self.context.reserve(
+            bytes_to_generate(self.size) + formatter.held_bytes + PER_KEPT_BYTE * self.context.body_bytes
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client = self.context.engine
@@ -94,7 +96,7 @@ class GenerationResponse(Response):
         finally:
             watcher.cancel()
             generation.close()
-        size = generation.usage().total_tokens + self.size.entries
+        size = generation.usage().total_tokens + self.size.entries + self.size.echoed // 16
         response = await in_thread_if_large(Request(scope, receive), size, partial(self.formatter.whole, generation))
         await response(scope, receive, send)
 
@@ -115,6 +117,6 @@ class GenerationResponse(Response):
 
     async def _events(self, generation: Generation, news: News) -> list[bytes]:
         # Tokens usually trickle in, so it takes a great many to be worth a thread at every write.
-        if self.size.written + self.size.entries > 16 * LARGE:
+        if self.size.written + self.size.entries + self.size.echoed // 16 > 16 * LARGE:
             return await asyncio.to_thread(self.formatter.events, generation, news)
         return self.formatter.events(generation, news)

@@ -33,7 +33,8 @@ def prompt_text(file: Path | None, column: str | None = None) -> str:
 
 def run_workload(name: str, targets: dict[str, Target], settings: BenchSettings) -> dict[str, Any]:
     """A machine's speed drifts, so the servers take turns, and the ratio is the median of each round's own."""
-    load, rounds = WORKLOADS[name], []
+    load = WORKLOADS[name]
+    rounds = []
     for target in targets.values() if settings.warmup else ():
         measure(target, load._replace(streams=min(load.streams, 4)), settings.warmup)
     for _ in range(settings.rounds):
@@ -65,11 +66,10 @@ def bench(settings: BenchSettings) -> None:
         raise UserError(f"There is no workload called {unknown[0]!r}: choose from {', '.join(WORKLOADS)}.")
     if unfit := [url for url in (settings.url, settings.peer) if url and not url.startswith(("http://", "https://"))]:
         raise UserError(f"{unfit[0]!r} is not a URL: begin it with http:// or https://.")
-    text, options = (
-        prompt_text(settings.text, settings.column),
-        {"model": settings.model, **(GREEDY if settings.greedy else SAMPLED)},
-    )
-    console, results = Console(stderr=True), []
+    text = prompt_text(settings.text, settings.column)
+    options = {"model": settings.model, **(GREEDY if settings.greedy else SAMPLED)}
+    console = Console(stderr=True)
+    results = []
     with contextlib.ExitStack() as stack:
         url = settings.url or stack.enter_context(launch(settings.model)).url
         targets = {"server": Target(url, text, options, settings.api_key)}

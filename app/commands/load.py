@@ -31,7 +31,8 @@ WORKLOADS = {
     "flood": Workload(256, 460, 128),
     "long": Workload(32, 2700, 64),
 }
-SAMPLED, GREEDY = {"temperature": 0.8, "top_p": 0.95}, {"temperature": 0}
+SAMPLED = {"temperature": 0.8, "top_p": 0.95}
+GREEDY = {"temperature": 0}
 COMPLETION_TOKENS = re.compile(rb'"completion_tokens": ?(\d+)')
 PATIENCE_SECONDS = 600
 
@@ -55,7 +56,8 @@ class Target:
         return await asyncio.open_connection(url.hostname, url.port or (443 if secure else 80), ssl=secure)
 
     def request(self, load: Workload) -> bytes:
-        at, url = random.randrange(len(self.text) - load.prompt_chars), urlsplit(self.url)
+        at = random.randrange(len(self.text) - load.prompt_chars)
+        url = urlsplit(self.url)
         body = {"prompt": self.text[at : at + load.prompt_chars], "max_tokens": load.new_tokens, "ignore_eos": True}
         payload = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}} | self.options)
         base = url.path.rstrip("/").removesuffix("/completions").removesuffix("/v1")
@@ -79,7 +81,8 @@ async def stream(target: Target, load: Workload, until: float) -> list[Timing]:
             head = await reader.readuntil(b"\r\n\r\n")
         if b" 200" not in head[:16]:
             raise UserError(f"{target.url} answered {head.splitlines()[0]!r}: {await reader.read(300)!r}")
-        reply, first = bytearray(), 0.0
+        reply = bytearray()
+        first = 0.0
         while not reply.endswith(b"0\r\n\r\n"):
             if not (piece := await reader.read(1 << 16)):
                 raise UserError(f"{target.url} closed a stream early.")
@@ -107,7 +110,8 @@ def client(target: Target, load: Workload, streams: int, until: float) -> list[T
 
 def measure(target: Target, load: Workload, seconds: float, processes: int = 1) -> dict[str, float]:
     """Starts requests for `seconds`, and waits for them all."""
-    count, until = min(processes, load.streams), time.monotonic() + seconds
+    count = min(processes, load.streams)
+    until = time.monotonic() + seconds
     with ProcessPoolExecutor(count) as pool:
         jobs = [pool.submit(client, target, load, len(range(i, load.streams, count)), until) for i in range(count)]
         timings = [timing for job in jobs for timing in job.result()]

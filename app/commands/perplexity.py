@@ -21,7 +21,8 @@ def report(
 ) -> None:
     documents = stream_documents(file, column)
     first = list(islice(documents, 1))  # so that a wrong file is reported before the model is loaded
-    with LLM(**vars(settings), **SIZES | config.given()) as llm:
+    sizes = {} if config.max_batch or config.step_tokens else SIZES
+    with LLM(**vars(settings), **sizes | config.given()) as llm:
         if llm.tokenizer is None:
             raise UserError(f"{llm.info.name} has no tokenizer, so it cannot read text: give it one with --tokenizer.")
         tokens = tokenize_documents(chain(first, documents), llm.tokenizer)

@@ -65,7 +65,8 @@ class HttpProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.open_cycles: deque[RequestResponseCycle] = deque()  # the one being answered, then the pipelined ones
-        self.head_bytes: int | None = None  # counted only while a head is coming in
+        self.head_bytes = 0  # received since the last piece of a body: a head, or the trailers after chunks
+        self.in_head = False
         self.head_memory = Reservation(self.budget)
         self.head_timer: asyncio.TimerHandle | None = None
         self.reset_timer: asyncio.TimerHandle | None = None
@@ -86,13 +87,12 @@ class HttpProtocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
-        size = len(data)
+        self.head_bytes += len(data)
         while data and not self.is_last_request:
             data = self._parse(data)
         if not self.open_cycles:
             self._start_head_timer()
-        if self.head_bytes is not None and not self.transport.is_closing():
-            self.head_bytes += size
+        if not self.transport.is_closing() and not self.is_last_request:
             self._limit_head(self.head_bytes)
 
     def _parse(self, data: bytes) -> bytes:
@@ -124,18 +124,24 @@ class HttpProtocol(HttpToolsProtocol):
             self.is_last_request = True
             self.open_cycles[-1].keep_alive = False  # which tells the client to send the rest again
             raise httptools.HttpParserError  # the way to stop the parser
-        self.head_bytes = 0
+        self.in_head = True
         super().on_message_begin()
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) >= limits.HEADERS:
             raise httptools.HttpParserError
-        super().on_header(name, value)
+        if self.in_head:  # trailers are dropped
+            super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade():
             return
-        self.head_bytes = None
+        self.in_head = False
+        self.head_bytes = 0
+        self._limit_head(len(self.url) + sum(len(name) + len(value) for name, value in self.headers))
+        if self.transport.is_closing():
+            self.is_last_request = True
+            raise httptools.HttpParserError
         if self.head_timer:
             self.head_timer.cancel()
             self.head_timer = None
@@ -146,7 +152,12 @@ class HttpProtocol(HttpToolsProtocol):
         if len(self.open_cycles) > 1:  # uvicorn stops reading, so it would not see the client leave
             self._watch_for_reset()
 
+    def on_body(self, body: bytes) -> None:
+        self.head_bytes = 0
+        super().on_body(body)
+
     def on_message_complete(self) -> None:
+        self.head_bytes = 0
         if not self.parser.should_upgrade():
             super().on_message_complete()
 

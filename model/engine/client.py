@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from model.engine.completion import Completion
 from model.engine.model_info import ModelInfo
-from model.engine.request import Cancel, Logprobs, Request, StepOutput
+from model.engine.request import Cancel, Request, StepOutput
 from model.errors import NotFiniteError, UserError
 
 News = list[tuple[Completion, range]]  # completions that have grown or finished, with their new tokens' positions
@@ -32,11 +32,11 @@ class Generation(ABC):
         self.model = model
         stop = request.params.stop
         stops = [stop] if isinstance(stop, str) else sorted(set(stop))
-        prompt_logprobs: list[list[Logprobs]] = [[] for _ in request.prompts]
-        self.completions = [
-            Completion(request, index, model, stops, prompt_logprobs[index // request.samples])
-            for index in range(len(request.prompts) * request.samples)
-        ]
+        self.completions: list[Completion] = []
+        for index in range(len(request.prompts) * request.samples):
+            sample = index % request.samples
+            first = self.completions[-sample] if sample else None
+            self.completions.append(Completion(request, index, model, stops, first))
         self.unfinished = len(self.completions)
         self.changed: dict[Completion, None] = {}  # an ordered set
 

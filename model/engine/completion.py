@@ -1,5 +1,6 @@
 """One continuation as its client sees it: the engine's tokens go in, and text and a reason to finish come out."""
 
+from functools import cached_property
 from typing import Literal
 
 from model.engine.detokenize import Detokenizer
@@ -11,12 +12,13 @@ Finish = Literal["length", "eos", "stop"]
 
 class Completion:
     def __init__(
-        self, request: Request, index: int, model: ModelInfo, stops: list[str], prompt_logprobs: list[Logprobs]
+        self, request: Request, index: int, model: ModelInfo, stops: list[str], first: "Completion | None"
     ) -> None:
-        """`stops` is sorted. One list of `prompt_logprobs` serves all the completions of a prompt."""
+        """`stops` is sorted. `first` is the first completion of the same prompt, unless this is it."""
         self.params = request.params
         self.index = index  # in the request
         self.model = model
+        self._first = first
         self.prompt = request.prompts[index // request.samples]
         scored = request.prompt_logprobs is not None
         self._prompt_logprobs_due = len(self.prompt.tokens) - self.prompt.score_from if scored else 0
@@ -25,7 +27,7 @@ class Completion:
         # From the engine.
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []
-        self.prompt_logprobs = prompt_logprobs
+        self.prompt_logprobs: list[Logprobs] = first.prompt_logprobs if first else []
         self.ending: Ending | None = None
         # Made by `detokenize`.
         self.pieces: list[bytes] = []  # the bytes that each token added
@@ -36,9 +38,9 @@ class Completion:
     def text(self) -> str:
         return "".join(self.texts)
 
-    @property
+    @cached_property
     def prompt_text(self) -> str:
-        return self.model.decode(self.prompt.tokens[self.prompt.added :])
+        return self._first.prompt_text if self._first else self.model.decode(self.prompt.tokens[self.prompt.added :])
 
     @property
     def prompt_pieces(self) -> list[bytes]:

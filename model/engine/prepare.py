@@ -40,7 +40,7 @@ def prepare(
         request.prompt_tokens += len(ids) or 1
         if request.prompt_tokens > limits.TOKENS:  # refused below, without tokenizing the rest
             break
-    _check_size(size_of(request, model.context))
+    _check_size(size_of(request, model))
     return request
 
 
@@ -165,21 +165,24 @@ class RequestSize(NamedTuple):
     read: int  # tokens
     written: int
     entries: int  # log-probabilities in the reply
+    echoed: int  # bytes of the prompts in the reply
 
 
-def size_of(request: Request, context: int) -> RequestSize:
+def size_of(request: Request, model: ModelInfo) -> RequestSize:
     params = request.params
-    read = written = 0
+    read = written = echoed = 0
     for prompt in request.prompts:
-        room = params.max_tokens if params.sliding_window else context - len(prompt.tokens)
+        room = params.max_tokens if params.sliding_window else model.context - len(prompt.tokens)
         read += len(prompt.tokens)
         written += request.samples * min(params.max_tokens, room)
+        if params.echo:
+            echoed += request.samples * sum(len(model.pieces[token]) for token in prompt.tokens)
     entries = 0
     if request.logprobs is not None:
         entries += written * (1 + request.logprobs)
     if request.prompt_logprobs is not None:
         entries += request.samples * read * (1 + request.prompt_logprobs)
-    return RequestSize(len(request.prompts) * request.samples, read, written, entries)
+    return RequestSize(len(request.prompts) * request.samples, read, written, entries, echoed)
 
 
 def _check_size(size: RequestSize) -> None:
@@ -189,3 +192,6 @@ def _check_size(size: RequestSize) -> None:
     if size.entries > limits.ENTRIES:
         message = f"`logprobs` would come to {size.entries} entries; the limit is {limits.ENTRIES}."
         raise ParameterError(f"{message} Split the request.", "logprobs")
+    if size.echoed > limits.ECHOED_BYTES:
+        message = f"`echo` would repeat {size.echoed} bytes of text; the limit is {limits.ECHOED_BYTES}."
+        raise ParameterError(f"{message} Split the request.", "echo")

@@ -39,7 +39,7 @@ class Scheduler:
         self.slots = Slots(capacity.slots, context)
         self.pages = Pages(capacity.pages, idle_pages)
         self.reading: dict[int, Sequence] = {}  # by slot, the oldest first: those with some of their window to plan
-        self.express: int | None = None  # the slot among those that went ahead of the queue
+        self.express: int | None = None  # the one of them, if any, that went ahead of the queue
         self.preemptions = 0
         self._credit = float(MOST_CREDIT * context)
 
@@ -85,30 +85,40 @@ class Scheduler:
         return Admission(sequence, sequence.slot, reservation.reused, reservation.copy)
 
     def _start_small_request(self, full: bool) -> Admission | None:
-        """While the queue waits for room, it gets only room that it makes by preempting. So it starves nobody."""
+        """Lets the smallest request go ahead, if it is far smaller than those before it.
+
+        If the engine is `full`, whatever comes free belongs to the first in the queue. The small request then starts
+        only by preempting, so that the first is never kept waiting by it.
+        """
         sequence = self.queue.smallest()
         largest = max(self.slots.work.max(), self.queue.first().work)
         if SMALLER * sequence.work > largest or self._awaits_leader(sequence):
             return None
         if not full and (admission := self._start(sequence)):
             return admission
-        victim = self._choose_victim(sequence)
-        if victim is None:
-            return None
-        self._preempt(victim)
-        return self._start(sequence)
+        victims = self._choose_victims(sequence)
+        for slot in victims:
+            self._preempt(slot)
+        return self._start(sequence) if victims else None
 
-    def _choose_victim(self, small: Sequence) -> int | None:
-        """The slot of a far larger request that frees enough pages, and has the fewest tokens to read again."""
+    def _choose_victims(self, small: Sequence) -> list[int]:
+        """Slots of far larger requests that together make room, those with the fewest tokens to read again first."""
         slots = self.slots
-        needed = pages_for(small.final_position(self.context))
-        candidates = np.flatnonzero((slots.work >= SMALLER * small.work) & (slots.known <= self._credit))
+        pages = self.pages
+        missing = pages_for(small.final_position(self.context)) - (pages.count - pages.held)
+        credit = self._credit
+        victims = []
+        candidates = np.flatnonzero((slots.work >= SMALLER * small.work) & (slots.known <= credit))
         for slot in candidates[slots.known[candidates].argsort()].tolist():
             victim = slots.running[slot]
             has_drawn = len(slots.settled_tokens(slot)) > len(victim.window.tokens)  # so that it always gets on
-            if has_drawn and len(victim.pages) >= needed:
-                return int(slot)
-        return None
+            if has_drawn and slots.known[slot] <= credit:
+                victims.append(slot)
+                credit -= slots.known[slot]
+                missing -= sum(pages.holders[page] == 1 for page in victim.pages)
+                if missing <= 0:
+                    return victims
+        return []
 
     def _preempt(self, slot: int) -> None:
         sequence = self.slots.running[slot]

@@ -62,7 +62,7 @@ class Sequence:
 
 
 def sequences_of(client: int, request: Request, context: int) -> Iterator[Sequence]:
-    """A prompt gives the same samples in a list as alone. Only if it stands there twice do its samples count on."""
+    """A prompt gives the same samples in a list as alone. If it is there twice, its second samples are new ones."""
     prompts = request.prompts
     request = Request(id=request.id, prompts=[], params=request.params, tenant=request.tenant)  # arrays are smaller
     read = sum(len(prompt.tokens) for prompt in prompts)

@@ -162,7 +162,8 @@ def test_the_same_request_gives_the_same_reply_alone_and_under_load(http):
 
 @pytest.mark.parametrize("length", [32, 100])
 def test_a_reused_prefix_changes_no_token(http, length):
-    prompt, options = list(range(2000 + length, 2000 + 2 * length)), {"seed": 1, "max_tokens": 20, "ignore_eos": True}
+    prompt = list(range(2000 + length, 2000 + 2 * length))
+    options = {"seed": 1, "max_tokens": 20, "ignore_eos": True}
     cold = post(http, "/generate", prompt=prompt, **options)
     hits = metric(http, "vllm:prefix_cache_hits_total")
     assert post(http, "/generate", prompt=prompt, **options) == cold

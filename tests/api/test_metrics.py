@@ -57,10 +57,8 @@ def test_tokens_are_counted_as_they_come_even_when_they_are_not_streamed(server,
 
 
 def test_what_clients_send_makes_no_new_series(http):
-    lines, refused = (
-        http.get("/metrics").text.count("\n"),
-        metric(http, "gpt2:requests_refused_total", reason="invalid"),
-    )
+    lines = http.get("/metrics").text.count("\n")
+    refused = metric(http, "gpt2:requests_refused_total", reason="invalid")
     for i in range(50):
         http.get(f"/unknown/{i}")
         post(http, "/v1/completions", model=f"model {i}", max_tokens=0)

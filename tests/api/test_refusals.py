@@ -56,7 +56,8 @@ BAD_FIELDS = [
 )
 def test_a_bad_field_is_named(http, path, fields, cause):
     response = http.post(path, content=json.dumps({"prompt": "Hello", "stream": True} | fields))
-    error, field = response.json()["error"], next(iter(fields))
+    error = response.json()["error"]
+    field = next(iter(fields))
     assert (response.status_code, error["type"], error["param"]) == (400, "invalid_request_error", field)
     assert f"`{field}`" in error["message"]
     assert cause in error["message"]

@@ -54,6 +54,7 @@ def test_each_route_has_its_own_shape(http):
     assert post(http, "/", **body) == [post(http, "/generate", **body)] == [{"generated_text": " four"}]
     assert http.post("/generate_stream", json=body).text.startswith('data: {"index": 1, "token": {"id": 1440')
     assert http.post("/generate", json=body | {"prompt": "a"}).status_code == 422
+    assert "inside `parameters`" in http.post("/generate", json=body | {"temperature": 0}).json()["error"]
     assert http.get("/info").json()["max_total_tokens"] == 1024
 
 

@@ -14,7 +14,9 @@ class Tab:
     """A page that records its requests and its errors."""
 
     def __init__(self, page, url):
-        self.page, self.requests, self.errors = page, [], []
+        self.page = page
+        self.requests = []
+        self.errors = []
         self.hosts = {urlsplit(url).netloc}  # that it may call
         self.expected_errors = []  # Chromium logs every refusal
         page.on("request", lambda request: self.requests.append(request))

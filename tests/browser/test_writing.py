@@ -45,7 +45,8 @@ def test_generate_continue_undo_and_edit(playground, http):
 def test_retry_draws_a_new_seed_unless_it_is_kept(playground):
     playground.set(max_tokens=12)
     playground.page.locator(".slider", has_text="Temperature").locator("[type=range]").fill("1.5")
-    first, request = playground.click("Story"), playground.sent
+    first = playground.click("Story")
+    request = playground.sent
     assert request["temperature"] == 1.5
     assert first.startswith(request["prompt"])
     second = playground.click("Retry")

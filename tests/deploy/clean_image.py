@@ -29,7 +29,8 @@ class Stage:
     """A stage's file system and environment. Stages that are not built on another start from a bare Debian."""
 
     def __init__(self, name, folder, parent=None):
-        self.name, self.root = name, folder / name
+        self.name = name
+        self.root = folder / name
         self.env = dict(parent.env) if parent else {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
         self.arguments = {}
         self.steps = instructions(name)[len(instructions(parent.name)) if parent else 0 :]
@@ -101,7 +102,8 @@ def test_the_cpu_image_is_whole_and_has_no_cuda(cpu):
 
 
 def test_the_cpu_image_serves_as_its_user_with_only_its_volume_to_write_to(cpu, tiny_folder, tmp_path):
-    volume, cache = setting("cpu", "VOLUME"), tmp_path / "cache"
+    volume = setting("cpu", "VOLUME")
+    cache = tmp_path / "cache"
     run("cp", "--archive", cpu.root / volume.lstrip("/"), cache)  # as Docker fills a new volume
     shutil.copytree(tiny_folder, cache / "tiny")
     user, group = setting("cpu", "USER").split(":")

@@ -15,7 +15,8 @@ from tests.tools import require
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    folder, token = tmp_path_factory.mktemp("cluster"), secrets.token_hex()
+    folder = tmp_path_factory.mktemp("cluster")
+    token = secrets.token_hex()
     store, peer, api = free_addresses(3)
     (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
     (folder / "kubeconfig").touch()
@@ -80,7 +81,8 @@ def test_the_pod_is_admitted_under_the_restricted_policy(kubectl, template):
 
 
 def test_the_objects_refer_to_each_other(stored, template):
-    labels, [container] = template["metadata"]["labels"], template["spec"]["containers"]
+    labels = template["metadata"]["labels"]
+    [container] = template["spec"]["containers"]
     assert stored["Service"]["spec"]["selector"] == labels
     assert stored["Service"]["spec"]["ports"][0]["targetPort"] == container["ports"][0]["name"]
     assert stored["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"] == labels

@@ -107,7 +107,8 @@ def test_the_adapters_rule_gives_the_metrics_that_the_autoscaler_asks_for(promet
     [rule] = read_yaml(DEPLOY / "prometheus-adapter.yaml")["rules"]["custom"]
     offered = set()
     for series in query(prometheus, rule["seriesQuery"]):
-        name, expression = series["metric"]["__name__"], rule["metricsQuery"]
+        name = series["metric"]["__name__"]
+        expression = rule["metricsQuery"]
         for field, value in {"Series": name, "LabelMatchers": 'pod="one"', "GroupBy": "pod"}.items():
             expression = expression.replace(f"<<.{field}>>", value)
         assert [each["metric"] for each in query(prometheus, expression)] == [{"pod": "one"}]

@@ -50,7 +50,8 @@ def test_no_request_is_lost_while_a_replica_restarts(replica, start_replica, tmp
     def wait_for(server, name, **labels):
         wait_until(lambda: metric(server.http, name, **labels) > 0 or any(client.done() for client in clients))
 
-    expected, done = ask(replica.http), threading.Event()
+    expected = ask(replica.http)
+    done = threading.Event()
     with (
         start_replica() as old,
         balancer(tmp_path, old.address, replica.address) as http,
@@ -80,7 +81,8 @@ def test_no_event_of_a_stream_is_held_back(replica, front):
     before = metric(replica.http, "vllm:generation_tokens_total")
     body = {"prompt": "One", "max_tokens": 30_000, "sliding_window": True, "ignore_eos": True, "stream": True}
     with front.stream("POST", "/generate", json=body) as response:
-        events, received = filter(None, response.iter_lines()), 1
+        events = filter(None, response.iter_lines())
+        received = 1
         next(events)
         engine.suspend()
         try:

@@ -11,7 +11,8 @@ from tests.client import generate
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_engine_scores_as_the_checkpoints_own_code_does(name):
-    path, ((ids, _), (logits, _)) = str(path_of(name)), expected_of(name)
+    path = str(path_of(name))
+    ((ids, _), (logits, _)) = expected_of(name)
     with LLM(path, heads=HEADS.get(name)) as llm:
         assert llm.info.backend.startswith("plain") == (name == "bigram")
         _, *scored = llm.generate(ids, max_tokens=0, echo=True, logprobs=0).prompt_logprobs
@@ -21,7 +22,8 @@ def test_the_engine_scores_as_the_checkpoints_own_code_does(name):
 
 @pytest.mark.parametrize(("name", "flags"), [("bigram", []), ("nanogpt", ["--plain"])])
 def test_a_model_without_a_tokenizer_streams_token_ids_and_says_so(name, flags):
-    path, ((ids, _), (logits, _)) = str(path_of(name)), expected_of(name)
+    path = str(path_of(name))
+    ((ids, _), (logits, _)) = expected_of(name)
     with launch(path, *flags) as server, httpx.Client(base_url=server.url) as http:
         reply = generate(http, ids[:9].tolist(), max_tokens=70, sliding_window=True)
         assert (reply["token_ids"][0], len(reply["token_ids"])) == (logits[8].argmax(), 70)

@@ -14,9 +14,12 @@ stops = st.lists(st.text(ALPHABET, min_size=1, max_size=4), max_size=4, unique=T
 @settings(max_examples=1000)
 @given(pieces, stops, st.booleans())
 def test_chunks_join_to_the_whole_text_up_to_the_first_stop(pieces, stops, keep):
-    stream, sent, fed = Detokenizer(stops, keep), "", b""
+    stream = Detokenizer(stops, keep)
+    sent = ""
+    fed = b""
     for count, piece in enumerate(pieces, 1):
-        sent, fed = sent + stream.feed(piece, last=count == len(pieces)), fed + piece
+        sent = sent + stream.feed(piece, last=count == len(pieces))
+        fed = fed + piece
         if stream.stopped:
             break
     whole = fed.decode(errors="replace")

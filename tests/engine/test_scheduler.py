@@ -176,6 +176,19 @@ def test_a_small_request_is_answered_at_once_beside_large_ones_whose_tokens_stay
     assert [rig.tokens[id] for id in ids] == [naive.generate([1], **large)[0]] * len(ids)
 
 
+def test_a_small_request_with_a_long_prompt_takes_the_pages_of_several_sequences():
+    rig = make_rig(slots=4, rows=60, pages=8)
+    large = {"n": 12, "max_tokens": 30, "ignore_eos": True}
+    ids = rig.submit([1], **large)
+    for _ in range(3):
+        rig.step()
+    [small] = rig.submit(STORY[:55], max_tokens=1)
+    assert rig.steps_until_ended(small) <= 2
+    rig.finish()
+    assert rig.scheduler.preemptions == 2
+    assert [rig.tokens[id] for id in ids] == [naive.generate([1], **large)[0]] * 12
+
+
 def test_sliding_requests_take_turns_with_those_that_wait():
     rig = make_rig()
     ids = [rig.submit([1], **ENDLESS)[0] for _ in range(9)]

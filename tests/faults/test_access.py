@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from app.api.access import AccessRules
+from app.api.access import AccessRules, check_access_settings
 from app.api.app import ROUTES
 from app.settings import ServerSettings
 from tests.client import metric, wait_until
@@ -52,6 +52,11 @@ def test_only_the_allowed_origin_may_call(guarded):
     )
 
 
+def test_another_services_key_is_no_misspelling_of_ours(monkeypatch):
+    monkeypatch.setenv("GPT4_API_KEY", "theirs")
+    assert check_access_settings(ServerSettings()) is None
+
+
 def test_a_refused_origin_is_named_in_the_log_even_in_a_preflight(guarded):
     server, http = guarded
     asking = {"access-control-request-method": "POST", "origin": "http://localhost:8129"}
@@ -70,6 +75,7 @@ def test_a_page_that_points_its_own_name_at_loopback_is_refused(guarded, method,
         headers = ALICE | {"host": host, "origin": f"http://{host}"}
         status = http.request(method, path, json={"prompt": "a"}, headers=headers).status_code
         assert status == (200 if host in allowed else 403), host
+        assert http.get("/health", headers=headers).status_code == 200
 
 
 @pytest.mark.parametrize(

@@ -70,13 +70,40 @@ def test_small_bodies_that_ask_for_thousands_of_sequences(running):
 
 
 def test_a_large_body_is_refused_before_it_is_sent_while_there_is_no_room_for_it(running):
-    server, _ = running
+    server, http = running
     head = request_bytes(IDS, headers=["Expect: 100-continue"]).removesuffix(IDS)
-    with bounded(running), connect(server) as first, connect(server) as second:
-        first.sendall(head)
-        assert status_of(first) == 100
-        second.sendall(head)
-        assert status_of(second) == 429
+    with bounded(running), ask(server, ENDLESS), connect(server) as uploader:
+        wait_until(lambda: load(http)[0] > 0)
+        uploader.sendall(head)
+        assert status_of(uploader) == 429
+
+
+def test_uploads_that_stall_keep_nobody_out(running):
+    server, http = running
+    head = request_bytes(IDS, headers=["Expect: 100-continue"]).removesuffix(IDS)
+    with bounded(running), contextlib.ExitStack() as stack:
+        for _ in range(100):
+            uploader = stack.enter_context(connect(server))
+            uploader.sendall(head)
+            assert status_of(uploader) == 100
+        assert post(http, "/tokenize", prompt=" a" * 500_000)["count"] == 500_000
+
+
+def test_echoed_prompts_and_options_are_reserved_and_limited(running):
+    server, http = running
+    long_tokens = {"prompt": [35496] * 1000, "echo": True, "n": 128, "max_tokens": 1}  # of 128 bytes each
+    refused = http.post("/generate", json=long_tokens | {"prompt": [35496] * 30_000, "sliding_window": True})
+    assert refused.json()["error"]["param"] == "echo"
+    with bounded(running), ask(server, long_tokens, receive_buffer=2048) as reader:
+        assert status_of(reader) == 200
+        assert metric(http, "gpt2:request_memory_bytes") > 3 * 10**8
+    biased = ENDLESS | {"stream": True}
+    reserved = []
+    for biases in ({}, dict.fromkeys(map(str, range(4096)), 1)):
+        with bounded(running), ask(server, biased | {"logit_bias": biases}, receive_buffer=2048) as reader:
+            assert status_of(reader) == 200
+            reserved.append(metric(http, "gpt2:request_memory_bytes"))
+    assert reserved[1] - reserved[0] > 400_000
 
 
 def test_large_heads_take_from_the_same_budget(serving):

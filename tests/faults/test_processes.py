@@ -61,7 +61,8 @@ def gone(process):
 def test_an_engine_fault_fails_open_requests_and_the_server_exits(serving, fault, logged):
     with serving("--engine-timeout=2", command=(sys.executable, "-P", "-c", FAILING)) as (server, http):
         processes = family(server)
-        stream, whole = ask(server, ENDLESS | {"stream": True}), ask(server, ENDLESS)
+        stream = ask(server, ENDLESS | {"stream": True})
+        whole = ask(server, ENDLESS)
         wait_until(lambda: load(http)[0] == 16)
         stream.recv(1)
         if fault == "raises":

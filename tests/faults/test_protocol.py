@@ -1,5 +1,6 @@
 """Clients that speak HTTP in ways that are legal, and less usual."""
 
+import contextlib
 import io
 import json
 import socket
@@ -111,14 +112,24 @@ def test_a_long_pipeline_is_answered_in_order_up_to_the_limit(running):
     ("data", "cause"),
     [
         (request_bytes(BODY, headers=["a: b"] * limits.HEADERS), b"256 headers"),
+        (
+            b"POST /generate HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{\r\n0\r\nA: ".ljust(
+                2 * limits.HEAD_BYTES, b"x"
+            ),
+            b"over the limit",
+        ),
+        (b"POST /generate HTTP/1.0\r\nContent-Length: " + b"0" * 5000 + b"\r\n\r\n", b"not valid JSON"),
         (b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", b"no proxy"),
         (b"\x16\x03\x01", b"not HTTP"),
     ],
-    ids=["headers", "CONNECT", "TLS"],
+    ids=["headers", "trailers", "zeros", "CONNECT", "TLS"],
 )
 def test_what_is_not_a_request_for_us_is_refused(running, data, cause):
-    connection = connect(running[0])
-    connection.sendall(data)
-    reply = rest_of(connection)
+    with connect(running[0]) as connection:
+        with contextlib.suppress(ConnectionError):  # it may refuse before all is sent
+            connection.sendall(data)
+        reply = b""
+        while cause not in reply and (piece := connection.recv(1000)):
+            reply += piece
     assert reply.startswith(b"HTTP/1.1 400")
     assert cause in reply

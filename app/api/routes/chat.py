@@ -44,7 +44,7 @@ class ChatBody(OpenAIBody):
     aliases: ClassVar = OpenAIBody.aliases | {"max_completion_tokens": "max_tokens"}
     unsupported: ClassVar = {
         **OpenAIBody.unsupported,
-        **dict.fromkeys(["tools", "functions", "audio", "prediction", "web_search_options", "echo"]),
+        **dict.fromkeys(["audio", "prediction", "web_search_options", "echo"]),
         **dict.fromkeys(["chat_template", "chat_template_kwargs", "continue_final_message", "documents"]),
         "modalities": ["text"],
         "best_of": 1,

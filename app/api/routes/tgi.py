@@ -4,9 +4,9 @@ from importlib.metadata import version
 from typing import Annotated, Any, ClassVar
 
 from fastapi import Request, Response
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from app.api.body import NOT_BUILT, OTHER_NAMES, RequestBody, SamplingBody, read_body
+from app.api.body import RequestBody, SamplingBody, read_body
 from app.api.context import ModelQuery, context_of
 from app.api.encoding import event, json_response
 from app.api.metrics import WORKERS
@@ -17,6 +17,7 @@ from model.engine.client import Generation, News
 from model.engine.completion import Completion
 from model.engine.model_info import ModelInfo
 from model.errors import ContextLengthError, ParameterError
+from model.foreign_options import NOT_BUILT, OTHER_NAMES
 from model.sampling_params import AlternativeCount, Count
 from model.validation import Text
 
@@ -28,7 +29,9 @@ Positive = Annotated[Count, Field(ge=1)]
 
 
 class Parameters(SamplingBody):
-    aliases: ClassVar = OTHER_NAMES | FIELD_NAMES | {"n_predict": "max_new_tokens"}
+    aliases: ClassVar = {
+        alias: FIELD_NAMES.get(name, name) for alias, name in OTHER_NAMES.items() if alias != "max_new_tokens"
+    } | FIELD_NAMES
     unsupported: ClassVar = NOT_BUILT | {
         "model": None,
         "n": 1,
@@ -67,6 +70,14 @@ class TgiBody(RequestBody):
     inputs: Text
     parameters: Parameters = Field(default_factory=lambda: Parameters(do_sample=True))
     stream: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misplaced_options(cls, given: dict[str, Any]) -> dict[str, Any]:
+        for name in given.keys() & (Parameters.model_fields.keys() - cls.model_fields.keys()):
+            if given[name] is not None:
+                raise ParameterError(f"With `inputs`, `{name}` belongs inside `parameters`.", name)
+        return given
 
 
 def _token(model: ModelInfo, id: int, logprob: float) -> dict[str, Any]:
