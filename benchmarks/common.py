@@ -57,7 +57,7 @@ def post(http: httpx.Client, path: str, **body: Any) -> httpx.Response:
 def processes(server: Launched) -> list[psutil.Process]:
     """The supervisor, the engine, then the workers."""
     parent = psutil.Process(server.process.pid)
-    return [parent, *sorted(parent.children(), key=lambda child: child.pid)]
+    return [parent, *sorted(parent.children(), key=lambda child: (child.create_time(), child.pid))]
 
 
 def resident_megabytes(server: Launched) -> float:

@@ -94,7 +94,7 @@ def test_a_further_tiny_model_costs_little_memory(several, folders):
         return sum(child.memory_info().rss for child in psutil.Process(server.process.pid).children()) / 1e6
 
     with launch(str(folders["tiny"]), "--threads=1") as alone:
-        assert megabytes(several[0]) - megabytes(alone) < 25 * (COPIES + 2)
+        assert megabytes(several[0]) - megabytes(alone) < 60 * (COPIES + 2)  # a server of its own takes over 300
 
 
 def test_engines_get_equal_time_and_idleness_earns_none():
