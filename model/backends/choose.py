@@ -12,7 +12,7 @@ import torch
 from model.backends.base import Backend
 from model.backends.devices import device_problem, explaining_out_of_memory, free_bytes_on, resolve_device
 from model.backends.plain import PlainBackend
-from model.backends.probe import mean_kl, probe
+from model.backends.probe import probe
 from model.backends.rebalance import rebalance
 from model.backends.step import Capacity
 from model.backends.weights import Network, convert_network
@@ -20,8 +20,6 @@ from model.errors import UserError, first_sentence
 from model.machine import Weights
 from model.networks.bigram import Bigram
 from model.networks.gpt2 import GPT
-
-__all__ = ["mean_kl", "open_backend", "open_kernels"]
 
 log = logging.getLogger("gpt2")
 
@@ -88,7 +86,8 @@ def open_kernels(network: GPT, capacity: Capacity, device: str, threads: int, we
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        if device == "cuda" and not _interpreted(device) and device_problem(device):  # a kernel's fault is for good
+        # After a fault in a kernel, every CUDA call of the process fails.
+        if device == "cuda" and not _interpreted(device) and device_problem(device):
             _fatal_errors.append(error)
             raise DeviceFailure(first_sentence(error)) from error
         log.warning("The fast kernels cannot be used, so plain PyTorch will serve, more slowly: %s", str(error))

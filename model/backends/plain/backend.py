@@ -25,7 +25,9 @@ class PlainBackend(Backend):
         self.overlapped = self.device.type != "cpu"
         self.sizes = GPU_TILES if self.overlapped else CPU_TILES
         self.spare_rows = 0 if self.overlapped else self.sizes.draws
-        self.buckets = (self.sizes.rows + 1,)
+        self.buckets = (self.sizes.rows + 1,)  # more than one tile
+        if self.overlapped:  # and a full step, so that a GPU allocates for it before serving
+            self.buckets += (capacity.rows,)
         self.vocab_size = capacity.vocab_size
         self.uploader = Uploader(self.device)
 
