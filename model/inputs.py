@@ -2,11 +2,16 @@
 
 import numbers
 import operator
-from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any, NamedTuple, TypeVar
 
-from model.errors import ParameterError
+import numpy as np
+from numpy.typing import NDArray
+
+from model.errors import ParameterError, UserError, naming_item
 from model.sampling_params import SamplingParams
+
+Made = TypeVar("Made")
 
 
 class Batch(NamedTuple):
@@ -15,33 +20,97 @@ class Batch(NamedTuple):
     is_list: bool  # as opposed to one prompt
 
 
-def _items_of(value: Any) -> list[Any]:
+class Texts(NamedTuple):
+    items: Sequence[Any]
+    is_list: bool  # as opposed to one text
+
+
+def _items_of(value: Any, field: str = "prompt", expected: str = "text or a list of token ids") -> list[Any]:
     """The items of a list, a tuple, an iterator, an array or a tensor."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if not isinstance(value, Iterable) or isinstance(value, Mapping | Set | bytes | bytearray):
-        raise ParameterError(f"`prompt` should be text or a list of token ids, not {type(value).__name__}.", "prompt")
+        raise ParameterError(f"`{field}` should be {expected}, not {type(value).__name__}.", field)
     return list(value)
 
 
-def read_prompt(prompt: Any) -> str | list[int]:
+def read_prompt(prompt: Any, field: str = "prompt") -> str | list[int]:
     if isinstance(prompt, str):
         return prompt
-    items = _items_of(prompt)
+    items = _items_of(prompt, field)
     try:
         return list(map(operator.index, items))
     except TypeError:
-        raise ParameterError("`prompt` should be text, or a flat list of integers.", "prompt") from None
+        raise ParameterError(f"`{field}` should be text, or a flat list of integers.", field) from None
+
+
+def read_ids(ids: Any, field: str) -> NDArray[np.integer]:
+    """An array of integers is taken as it is, since it may be a whole corpus."""
+    if isinstance(ids, np.ndarray) and ids.ndim == 1 and ids.dtype.kind in "iu":
+        return ids
+    return np.array(read_prompt(ids, field))
+
+
+def check_text(text: Any, field: str) -> str:
+    if not isinstance(text, str):
+        raise ParameterError(f"`{field}` should be text, not {type(text).__name__}.", field)
+    return text
+
+
+def read_texts(texts: Any, field: str = "text") -> Texts:
+    if isinstance(texts, str):
+        return Texts([texts], False)
+    items = _items_of(texts, field, "text or a list of texts")
+    for index, item in enumerate(items):
+        if not isinstance(item, str):
+            with naming_item(index, [field]):
+                check_text(item, field)
+    return Texts(items, True)
+
+
+def read_contexts(contexts: Any, count: int) -> Texts:
+    """One for each of `count` texts."""
+    items, is_list = read_texts("" if contexts is None else contexts, "context")
+    if is_list and len(items) != count:
+        raise ParameterError(f"`context` has {len(items)} entries for {count} texts.", "context")
+    return Texts(items if is_list else [items[0]] * count, is_list)
+
+
+def _read_one_or_more(prompts: Any, field: str) -> Texts:
+    """A list of integers is one prompt. An empty list is no prompts."""
+    if isinstance(prompts, str):
+        return Texts([prompts], False)
+    items = _items_of(prompts, field)
+    if items and isinstance(items[0], numbers.Integral):
+        return Texts([items], False)
+    return Texts(items, True)
+
+
+def read_texts_or_ids(texts: Any) -> Texts:
+    items, is_list = _read_one_or_more(texts, "text")
+    checked = []
+    for index, item in enumerate(items):
+        with naming_item(index, ["text"] * is_list):
+            checked.append(read_prompt(item, "text"))
+    return Texts(checked, is_list)
+
+
+def map_pairs(make: Callable[[Any, Any], Made], items: Iterable[Any]) -> Iterator[Made | UserError]:
+    """`make` of each pair. An error takes the place of what would have been made, and so does an item that is one."""
+    for item in items:
+        if isinstance(item, UserError):
+            yield item
+            continue
+        if not (isinstance(item, tuple | list) and len(item) == 2):
+            raise ParameterError(f"`items` should hold pairs, not a {type(item).__name__}.", "items")
+        try:
+            yield make(*item)
+        except UserError as error:
+            yield error.with_traceback(None)
 
 
 def read_batch(prompts: Any, params: Any, options: dict[str, Any]) -> Batch:
-    """A list of integers is one prompt. An empty list is no prompts."""
-    items = [prompts] if isinstance(prompts, str) else _items_of(prompts)
-    is_list = not isinstance(prompts, str)
-    if items and all(isinstance(item, numbers.Integral) for item in items):
-        items = [items]
-        is_list = False
-
+    items, is_list = _read_one_or_more(prompts, "prompt")
     overrides = SamplingParams(**options)
     if params is None:
         return Batch(items, [overrides] * len(items), is_list)

@@ -3,6 +3,7 @@
 PROMPTS = 256
 CHOICES = 128  # n, or best_of
 SEQUENCES = 2048  # prompts x choices
+TEXTS = 2048  # to score, embed or classify
 STOPS = 64  # strings, and as many ids
 STOP_LENGTH = 512
 BIASES = 4096

@@ -1,46 +1,50 @@
 """`LLM`: the server's engine, for use from Python."""
 
 import itertools
-import math
 import numbers
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from contextlib import closing
 from pathlib import Path
-from queue import SimpleQueue
-from typing import Any, NamedTuple, Self, overload
+from typing import Any, Self, TypeVar, overload
 
+import numpy as np
 from numpy.typing import NDArray
 
 from model.checkpoints import Checkpoint, open_checkpoint
-from model.engine.client import Generation, News
 from model.engine.config import EngineConfig
 from model.engine.engine import Engine
+from model.engine.feeding import generate_in_order, run_generations, run_tasks
 from model.engine.loader import open_engine
+from model.engine.pooling import Classification, ClassifyTask, Embedding, EmbedTask
 from model.engine.prepare import naming_prompt, prepare
-from model.engine.request import Request
+from model.engine.request import Measure, Request
 from model.engine.results import Event, Result, events_of, result_of
-from model.engine.thread import EngineThread, LocalGeneration, Report
-from model.engine.windows import scoring_spans
+from model.engine.scoring import Perplexity, PerplexityTask, Score, Scorer
+from model.engine.tasks import Outcome, Task, named_tasks
+from model.engine.thread import EngineThread, Report
 from model.errors import ParameterError, UserError
-from model.inputs import Batch, read_batch, read_prompt
+from model.inputs import (
+    Batch,
+    Texts,
+    check_text,
+    map_pairs,
+    read_batch,
+    read_contexts,
+    read_ids,
+    read_prompt,
+    read_texts,
+    read_texts_or_ids,
+)
 from model.networks.bigram import Bigram
 from model.networks.gpt2 import GPT
 from model.progress import progress_bar
 from model.sampling_params import SamplingParams
+from model.scoring_params import ClassifyParams, Detail, EmbedParams, ScoreParams
 from model.tokenizers.tokenizer import Tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-BATCHES_AHEAD = 2  # of a long list, the engine holds this many batches at a time
-LARGEST_LOSS = 700  # whose exponential a float can hold
-
-
-class Perplexity(NamedTuple):
-    perplexity: float
-    tokens: int  # in the text
-    scored_tokens: int
-    loss: float  # in nats a token
+Item = TypeVar("Item")
 
 
 class LLM:
@@ -51,7 +55,7 @@ class LLM:
 
     def __init__(
         self,
-        model: str | Path | GPT | Bigram = "gpt2",
+        model: str | Path | GPT | Bigram | Checkpoint = "gpt2",
         tokenizer: str | Path | Tokenizer | None = None,
         *,
         revision: str | None = None,
@@ -143,82 +147,161 @@ class LLM:
         By default the windows adjoin, and the first token of each is not scored. A text gets the start tokens of its
         tokenizer, of which GPT-2's has none.
         """
+        self.info.require_language_model("score text")
         context = self.info.context
         if stride is not None and not (isinstance(stride, numbers.Integral) and 1 <= stride <= context):
             raise ParameterError(f"`stride` has to be from 1 to this model's context of {context}.", "stride")
         tokens = self.info.start_ids + self.info.encode(text, "text") if isinstance(text, str) else text
-        if not isinstance(tokens, Sized) or len(tokens) < 2:
+        if not isinstance(tokens, Sized) or min(len(tokens), context) < 2:
             raise ParameterError("It takes a text of at least two tokens to predict one.", "text")
-        params = SamplingParams(max_tokens=0, echo=True, logprobs=0)
+        ids = read_ids(tokens, "text")
+        self.info.check_ids([int(ids.min()), int(ids.max())], "text")
+        task = PerplexityTask(ids, context, stride or context)
+        with progress_bar(len(ids), "token", progress) as advance:
+            outcomes = run_tasks(self._thread, [task], task.measure, lambda result: advance(task.rows_in(result)))
+            [result] = _raising_errors(outcomes)
+        return result
 
-        def requests() -> Iterator[Request]:
-            for span in scoring_spans(len(tokens), context, stride or context):
-                request = prepare([read_prompt(tokens[span.start : span.end])], params, self.info)
-                request.prompts[0].score_from = span.first_scored - span.start + request.prompts[0].added
-                yield request
+    @overload
+    def score(self, text: str, context: str | None = None, detail: Detail = "text", **options: Any) -> Score: ...
 
-        def total_and_count(generation: Generation, _: News) -> tuple[float, int]:
-            entries = generation.completions[0].prompt_logprobs
-            return math.fsum(entry.logprob for entry in entries), len(entries)
+    @overload
+    def score(
+        self, text: Iterable[str], context: str | Iterable[str] | None = None, detail: Detail = "text", **options: Any
+    ) -> list[Score]: ...
 
-        totals = []
-        scored = 0
+    def score(
+        self, text: Any, context: Any = None, detail: Detail = "text", *, progress: bool | None = None, **options: Any
+    ) -> Score | list[Score]:
+        """The log-probability of a text of any length, and of its "words" or "tokens". A list gives a list, in order.
+
+        `context` comes before the text and is not scored. The options are the fields of `ScoreParams`.
+        """
+        texts = read_texts(text)
+        contexts = read_contexts(context, len(texts.items))
+        scorer = Scorer(self.info, ScoreParams(detail=detail, **options))
+
+        def task_for(index: int) -> Task[Score]:
+            return scorer.task(texts.items[index], contexts.items[index])
+
+        scores = self._run_tasks(task_for, scorer.measure, progress, texts, contexts)
+        return scores if texts.is_list else scores[0]
+
+    def embed(self, text: Any, *, progress: bool | None = None, **options: Any) -> Embedding:
+        """A vector of length 1 for a text or its token ids. A list gives an array with a row for each.
+
+        The options are the fields of `EmbedParams`.
+        """
+        texts = read_texts_or_ids(text)
+        params = EmbedParams(**options)
+        rows = self._run_tasks(lambda index: EmbedTask(texts.items[index], params, self.info), "mean", progress, texts)
+        return np.array(rows, np.float32).reshape(len(rows), self.info.width) if texts.is_list else rows[0]
+
+    @overload
+    def classify(self, text: str | Sequence[int], **options: Any) -> Classification: ...
+
+    @overload
+    def classify(self, text: Iterable[str | Sequence[int]], **options: Any) -> list[Classification]: ...
+
+    def classify(
+        self, text: Any, *, progress: bool | None = None, **options: Any
+    ) -> Classification | list[Classification]:
+        """The class of a text or its token ids, by a model with a classification head. A list gives a list, in order.
+
+        The options are the fields of `ClassifyParams`.
+        """
+        texts = read_texts_or_ids(text)
+        params = ClassifyParams(**options)
+
+        def task_for(index: int) -> Task[Classification]:
+            return ClassifyTask(texts.items[index], params, self.info)
+
+        results = self._run_tasks(task_for, "mean", progress, texts)
+        return results if texts.is_list else results[0]
+
+    def generate_each(
+        self, items: Iterable[tuple[Any, SamplingParams] | UserError]
+    ) -> Generator[Result | UserError, None, None]:
+        """For any number of (prompt, params), which are read as they are needed. Yields the results in order.
+
+        An item that fails gives its `UserError`, and stops nothing. An item that is one already is passed on.
+        """
+        self.info.require_language_model("generate text")
+
+        def request_for(prompt: Any, params: SamplingParams) -> Request:
+            if not isinstance(params, SamplingParams):
+                raise ParameterError(f"`params` should be a SamplingParams, not {type(params).__name__}.", "params")
+            return prepare([read_prompt(prompt)], params, self.info)
+
+        return generate_in_order(self._thread, map_pairs(request_for, items))
+
+    def score_each(
+        self, items: Iterable[tuple[str, str] | UserError], **options: Any
+    ) -> Generator[Score | UserError, None, None]:
+        """As `generate_each`, for (text, context). The options are the fields of `ScoreParams`."""
+        scorer = Scorer(self.info, ScoreParams(**options))
+
+        def task_for(text: Any, context: Any) -> Task[Score]:
+            return scorer.task(check_text(text, "text"), check_text("" if context is None else context, "context"))
+
+        return run_tasks(self._thread, map_pairs(task_for, items), scorer.measure)
+
+    def _run_tasks(
+        self,
+        task_for: Callable[[int], Task[Outcome]],
+        measure: Measure,
+        progress: bool | None,
+        texts: Texts,
+        contexts: Texts | None = None,
+    ) -> list[Outcome]:
+        tasks = self._checked(lambda: named_tasks(task_for, texts, contexts))
+        outcomes = []
         with (
-            progress_bar(len(tokens), "token", progress) as advance,
-            closing(self._run(requests(), total_and_count, streamed=False)) as reports,
+            progress_bar(len(texts.items), "text", progress if texts.is_list else False) as advance,
+            closing(_raising_errors(run_tasks(self._thread, tasks, measure))) as finished,
         ):
-            for _, (total, count) in reports:
-                totals.append(total)
-                scored += count
-                advance(count)
-        loss = -math.fsum(totals) / scored
-        return Perplexity(math.exp(min(loss, LARGEST_LOSS)), len(tokens), scored, loss)
+            for outcome in finished:
+                outcomes.append(outcome)
+                advance(1)
+        return outcomes
 
     def _requests(self, batch: Batch, streamed: bool) -> Iterator[Request]:
-        """Checks every prompt at once, so that a mistake late in a list wastes no work. Keeps only the first few."""
-
         def request_for(index: int) -> Request:
             with naming_prompt(index, len(batch.prompts)):
                 return prepare([read_prompt(batch.prompts[index])], batch.params[index], self.info, streamed=streamed)
 
-        indices = range(len(batch.prompts))
-        first = [request_for(index) for index in indices[: self.info.max_batch]]
-        rest = indices[len(first) :]
-        for index in rest:
-            request_for(index)
-        return itertools.chain(first, map(request_for, rest))
+        return self._checked(lambda: map(request_for, range(len(batch.prompts))))
+
+    def _checked(self, make_all: Callable[[], Iterator[Item]]) -> Iterator[Item]:
+        """Makes every item at once, so that a mistake late in a list wastes no work. A long list is made again."""
+        items = make_all()
+        first = list(itertools.islice(items, self.info.max_batch))
+        has_more = sum(1 for _ in items)
+        return make_all() if has_more else iter(first)
 
     def _run(
         self, requests: Iterator[Request], report: Report, streamed: bool
     ) -> Generator[tuple[int, Any], None, None]:
-        """Keeps the engine supplied, and yields each report with its request's number. Closing it cancels the rest."""
-        inbox: SimpleQueue[tuple[int, Any, bool]] = SimpleQueue()
-        running: dict[int, LocalGeneration] = {}
-        numbered = enumerate(requests)
-        room = BATCHES_AHEAD * self.info.max_batch  # in sequences
-        try:
-            while True:
-                while room > 0 and (following := next(numbered, None)):
-                    number, request = following
-                    running[number] = LocalGeneration(request, self.info, number, inbox, report, streamed)
-                    self._thread.start(running[number])
-                    room -= request.samples
-                if not running:
-                    return
-                number, reported, is_last = inbox.get()
-                if isinstance(reported, Exception):
+        with closing(run_generations(self._thread, requests, report, streamed)) as reports:
+            for number, reported in reports:
+                if isinstance(reported, UserError):
                     raise reported
-                if is_last:
-                    room += running.pop(number).request.samples
                 yield number, reported
-        finally:
-            for generation in running.values():
-                self._thread.abandon(generation)
+
+
+def _raising_errors(outcomes: Generator[Item | UserError, None, None]) -> Generator[Item, None, None]:
+    with closing(outcomes):
+        for outcome in outcomes:
+            if isinstance(outcome, UserError):
+                raise outcome
+            yield outcome
 
 
 def _checkpoint_of(
     model: object, tokenizer: str | Path | Tokenizer | None, revision: str | None, config: EngineConfig
 ) -> Checkpoint:
+    if isinstance(model, Checkpoint):
+        return model
     if isinstance(model, GPT | Bigram):
         if revision is not None:
             raise UserError("Only hub models have revisions: leave out `revision`.")

@@ -6,7 +6,7 @@ from typing import cast
 
 from app.api import metrics
 from app.api.wire import FrameReader, frame
-from model.engine.client import EngineClient, Generation, News, QueueFullError
+from model.engine.client import EngineClient, Generation, Measurement, News, QueueFullError
 from model.engine.completion import Completion
 from model.engine.model_info import ModelInfo
 from model.engine.request import Cancel, Request, StepOutput
@@ -50,6 +50,14 @@ class SocketClient(EngineClient["AsyncGeneration"], asyncio.Protocol):
         self.failure = error
         for generation, _ in self.routes.values():
             generation.fail(error)
+        for measurement in self.measurements.values():
+            measurement.fail(error)
+
+    def measure(self, measurement: Measurement) -> None:
+        if self.failure:
+            measurement.fail(self.failure)
+        else:
+            super().measure(measurement)
 
     def submit(self, generation: "AsyncGeneration") -> None:
         if self.failure:

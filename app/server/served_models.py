@@ -46,6 +46,10 @@ def parse_models(settings: ServerSettings, config: EngineConfig) -> list[ModelAr
         }.items():
             if value is not None:
                 raise UserError(f"--{flag} describes one model: `gpt2-server export` it first, and serve that folder.")
+        if config.labels or config.input_length is not None:
+            raise UserError(
+                "--labels and --input-length describe one model: put id2label and input_length in its config.json."
+            )
     return models
 
 

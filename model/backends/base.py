@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from model.backends.scores import ScoreQuery, Upload, scores_from_logprobs
 from model.backends.step import PAGE, Ints, Step
 
 
@@ -33,6 +34,14 @@ class Backend(ABC):
     @abstractmethod
     def logprobs(self, picks: Ints) -> Tensor:
         """The log-softmax of these rows of the last `forward`'s logits. The next call may overwrite it."""
+
+    def score(self, query: ScoreQuery, upload: Upload) -> Tensor:
+        """Reduces rows of the last `forward`'s logits to fp32 [picks, columns]. It may overwrite `logprobs`' result."""
+        return scores_from_logprobs(self.logprobs(query.picks), query, upload)
+
+    def residuals(self, step: Step) -> Tensor:
+        """What the last block made of each row, as fp32 [rows, width], after a `forward` with `wants_residuals`."""
+        raise NotImplementedError
 
     @abstractmethod
     def draw(self, step: Step) -> Tensor:

@@ -7,6 +7,7 @@
 """
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,15 @@ NOT_FINITE = -2  # drawn in place of a token from a row whose logits hold NaN or
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
+
+
+class Column(IntEnum):
+    """Of a row of scores. A column that was not asked for holds anything."""
+
+    LOGPROB = 0  # of the target; NaN if the logits are not finite
+    BOUNDARY = 1  # the log of the boundary tokens' total probability
+    ENTROPY = 2  # in nats
+    RANK = 3  # of the target: 1, plus the tokens that are likelier
 
 
 def pages_for(tokens: int) -> int:
@@ -96,6 +106,7 @@ class Step:
     page_table: Ints  # [all slots, pages in a context]: where each slot's keys and values are kept
     picks: Ints  # the rows whose logits are wanted, maybe none: first those to draw from, then those only scored
     draws: Draws
+    wants_residuals: bool = False  # every row has to go through the last block, not only the picks
 
     def tiles(self, height: int) -> tuple[Ints, Ints]:
         """Cuts each sequence's rows into runs of at most `height`. Returns each run's first row and its row count."""

@@ -1,7 +1,8 @@
 """Opens hub names, folders and checkpoint files, and saves Hugging Face folders.
 
 A checkpoint passes through `folders` (which files), `containers` (their tensors and settings), `adapters` (a LoRA on
-top), `layouts` (whose names those are) and `assemble` (the network). `generation` reads how its texts end.
+top), `layouts` (whose names those are) and `assemble` (the network). `generation` reads how its texts end, and
+`classifiers` a head that classifies them.
 """
 
 import logging
@@ -15,9 +16,11 @@ import msgspec
 from model import hub
 from model.checkpoints import folders, generation
 from model.checkpoints.assemble import assemble
+from model.checkpoints.classifiers import classifier_of
 from model.checkpoints.export import save_folder
 from model.files import Folder
 from model.networks.bigram import Bigram
+from model.networks.classifier import Classifier
 from model.networks.gpt2 import GPT
 from model.tokenizers import characters
 from model.tokenizers.byte_level import GPT2_TOKENS
@@ -43,6 +46,7 @@ class Checkpoint:
     end_ids: tuple[int, ...] = ()  # every id that ends a text
     sampling_defaults: dict[str, float | int] = field(default_factory=dict)  # by the names of /generate's options
     generation_config: dict[str, Any] = field(default_factory=dict)  # the generation_config.json to save with it
+    classifier: Classifier | None = None
 
     @classmethod
     def of_network(cls, network: GPT | Bigram, tokenizer: str | Path | Tokenizer | None = None) -> "Checkpoint":
@@ -61,7 +65,8 @@ def vocabulary_of(tokenizer: str | Path | Tokenizer) -> Vocabulary:
 
 def load_network(name_or_path: str | Path, heads: int | None = None, revision: str | None = None) -> GPT | Bigram:
     """A copy, where `open_checkpoint` maps the file: the caller may well save over it."""
-    return deepcopy(assemble(folders.read(hub.open_place(name_or_path, revision)).contents, heads))
+    network, _ = assemble(folders.read(hub.open_place(name_or_path, revision)).contents, heads)
+    return deepcopy(network)
 
 
 def open_checkpoint(
@@ -69,6 +74,7 @@ def open_checkpoint(
     heads: int | None = None,
     tokenizer: str | Path | Tokenizer | None = None,
     revision: str | None = None,
+    keep_classifier: bool = True,
 ) -> Checkpoint:
     """The network and its tokenizer. `heads` is for files that do not record it; `tokenizer` replaces their own.
 
@@ -76,7 +82,7 @@ def open_checkpoint(
     """
     place = hub.open_place(name_or_path, revision)
     source = folders.read(place)
-    network = assemble(source.contents, heads)
+    network, head = assemble(source.contents, heads, keep_classifier)
     rows = network.config.vocab_size
 
     vocabulary: Vocabulary | None
@@ -107,6 +113,7 @@ def open_checkpoint(
         end_ids=end_ids,
         sampling_defaults=generation.sampling_defaults(config, str(place)),
         generation_config=generation.to_save(config, end_ids, vocabulary),
+        classifier=classifier_of(head, source.settings_folders, vocabulary, source.contents.origin) if head else None,
     )
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from model.checkpoints.classifiers import Head, take_head
 from model.checkpoints.contents import Contents
 from model.checkpoints.describe import describe
 from model.checkpoints.layouts import BigramTable, Layout, recognise
@@ -45,7 +46,8 @@ def is_block_matrix(name: str, tensor: Tensor) -> bool:
     return name.startswith("h.") and tensor.ndim == 2
 
 
-def assemble(contents: Contents, heads: int | None) -> GPT | Bigram:
+def assemble(contents: Contents, heads: int | None, keep_classifier: bool = False) -> tuple[GPT | Bigram, Head | None]:
+    """The network, and its classification head if it has one that is to be kept."""
     if heads is not None and type(heads) is not int:
         raise UserError(f"`heads` must be a whole number, not {heads!r}.")
     layout = recognise(contents)
@@ -53,9 +55,10 @@ def assemble(contents: Contents, heads: int | None) -> GPT | Bigram:
         ((name, table),) = layout.tensors.items()
         rows = len(table) if table.ndim else 1
         weights = {name: _checked(name, table, (rows, rows), contents.origin)}
-        return _filled(skeleton(Bigram, Bigram.config_for(rows)), weights)
+        return _filled(skeleton(Bigram, Bigram.config_for(rows)), weights), None
 
-    _leave_out_unused_heads(layout, contents.origin)
+    head = take_head(layout)
+    _leave_out_unused_heads(layout, contents.origin, [head.name] if head and not keep_classifier else [])
     _restore_tied_twin(layout)
     config = describe(layout, heads, contents.origin)
     weights = _gather(layout, skeleton(GPT, config).state_dict(), contents.origin)
@@ -68,7 +71,14 @@ def assemble(contents: Contents, heads: int | None) -> GPT | Bigram:
     network = _filled(skeleton(GPT, config), weights)
     if config.tied_head:
         network.lm_head.weight = network.wte.weight
-    return network
+    return network, _checked_head(head, config.width, contents.origin) if head and keep_classifier else None
+
+
+def _checked_head(head: Head, width: int, origin: str) -> Head:
+    classes = max(len(head.weight), 1) if head.weight.ndim else 1
+    weight = _checked(f"{head.name}.weight", head.weight, (classes, width), origin)
+    bias = None if head.bias is None else _checked(f"{head.name}.bias", head.bias, (classes,), origin)
+    return Head(head.name, weight, bias)
 
 
 def _filled(network: Network, weights: dict[str, Tensor]) -> Network:
@@ -76,12 +86,11 @@ def _filled(network: Network, weights: dict[str, Tensor]) -> Network:
     return network.eval()
 
 
-def _leave_out_unused_heads(layout: Layout, origin: str) -> None:
+def _leave_out_unused_heads(layout: Layout, origin: str, already_out: list[str]) -> None:
     unused = {name: match[1] for name in layout.tensors if (match := _UNUSED_HEAD.match(name))}
     for name in unused:
         del layout.tensors[name]
-    if unused:
-        heads = ", ".join(sorted(set(unused.values())))
+    if heads := ", ".join(sorted({*unused.values(), *already_out})):
         logging.getLogger("gpt2").warning(
             "%s has a head that generation does not use, which is left out: %s.", origin, heads
         )

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from msgspec import Struct
@@ -16,6 +17,9 @@ News = list[tuple[Completion, range]]  # completions that have grown or finished
 
 class QueueFullError(UserError):
     """The engine has refused a request."""
+
+    def __init__(self) -> None:
+        super().__init__("The queue is full. Try again shortly.")
 
 
 class Usage(Struct):
@@ -79,12 +83,34 @@ class Generation(ABC):
         return Usage(read, written, read + written)
 
 
+class Measurement:
+    """A request that draws nothing. `done` gives what was measured of each of its prompts."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.done: Future[list[bytes]] = Future()
+        self.done.set_running_or_notify_cancel()  # whoever waits for it cannot cancel it under the client's hands
+        self._results = [b""] * len(request.prompts)
+        self._missing = len(request.prompts)
+
+    def take(self, id: int, result: bytes) -> None:
+        self._results[id - self.request.id] = result
+        self._missing -= 1
+        if not self._missing and not self.done.done():
+            self.done.set_result(self._results)
+
+    def fail(self, error: Exception) -> None:
+        if not self.done.done():
+            self.done.set_exception(error)
+
+
 GenerationType = TypeVar("GenerationType", bound=Generation)
 
 
 class EngineClient(ABC, Generic[GenerationType]):
     def __init__(self) -> None:
         self.routes: dict[int, tuple[GenerationType, Completion]] = {}  # by id, the sequences that the engine has
+        self.measurements: dict[int, Measurement] = {}  # likewise
         self._next_id = 0
 
     @abstractmethod
@@ -101,6 +127,24 @@ class EngineClient(ABC, Generic[GenerationType]):
     def cancel(self, generation: GenerationType, completions: Iterable[Completion]) -> None:
         ids = (generation.request.id + completion.index for completion in completions)
         if running := [id for id in ids if self.routes.pop(id, None)]:
+            self.send(Cancel(running))
+
+    def measure(self, measurement: Measurement) -> None:
+        request = measurement.request
+        if not request.prompts:
+            measurement.done.set_result([])
+            return
+        request.id = self._next_id
+        self._next_id += len(request.prompts)
+        self.measurements |= dict.fromkeys(range(request.id, self._next_id), measurement)
+        self.send(request)
+
+    def cancel_measurement(self, measurement: Measurement) -> None:
+        request = measurement.request
+        ids = range(request.id, request.id + len(request.prompts))
+        if running := [id for id in ids if self.measurements.get(id) is measurement]:
+            for id in running:
+                del self.measurements[id]
             self.send(Cancel(running))
 
     def deliver(self, output: StepOutput) -> int:
@@ -126,13 +170,17 @@ class EngineClient(ABC, Generic[GenerationType]):
                 continue
             generation, completion = routes.pop(id)
             if ending == "not_finite":
-                message = "The model computed NaN or infinity for this text: its weights may be damaged or too large."
-                generation.fail(NotFiniteError(message))
+                generation.fail(NotFiniteError())
             else:
                 completion.ending = ending
                 generation.changed[completion] = None
                 generation.notify(completion)
+        for id, result in output.measured:
+            if measurement := self.measurements.pop(id, None):
+                measurement.take(id, result)
         for id in output.refused:
             if id in routes:
-                routes[id][0].fail(QueueFullError("The queue is full. Try again shortly."))
+                routes[id][0].fail(QueueFullError())
+            elif id in self.measurements:
+                self.measurements[id].fail(QueueFullError())
         return taken

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from pydantic import Field
 
 from model.machine import Weights
-from model.validation import Validated
+from model.validation import Items, Text, Validated
 
 
 class BatchSize(NamedTuple):
@@ -21,6 +21,12 @@ PLAIN_SIZES = {"cpu": BatchSize(16, 128), "cuda": BatchSize(64, 1024), "mps": Ba
 class EngineConfig(Validated):
     heads: int | None = Field(
         default=None, ge=1, description="Attention heads, for a checkpoint that does not record them."
+    )
+    labels: Items[Text] | None = Field(
+        default=None, description="A classifier's names for its classes, in order, in place of those that it records."
+    )
+    input_length: int | None = Field(
+        default=None, ge=0, description="For a Raschka-style classifier: the tokens that its texts were padded to."
     )
     device: Literal["auto", "cpu", "cuda", "mps"] = Field(
         default="auto", description="auto takes a CUDA card if one works. mps is an Apple GPU."

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
 from model.backends.base import Backend
 from model.backends.staging import Staging
@@ -14,6 +15,7 @@ from model.backends.step import PAGE, Ints
 from model.engine import stats as metrics
 from model.engine.logits_processors import LogitsProcessors
 from model.engine.logprobs import StepLogprobs
+from model.engine.measures import Measurer, StepMeasures, result_of
 from model.engine.model_info import ModelInfo
 from model.engine.planner import Planner, StepPlan, StepResult
 from model.engine.request import Request, StepOutput
@@ -28,6 +30,7 @@ class PendingStep(NamedTuple):
     plan: StepPlan
     drawn: Ints
     logprobs: StepLogprobs | None
+    measures: StepMeasures | None
     staging: Staging
 
 
@@ -37,13 +40,21 @@ class Engine:
     Use an engine from one thread.
     """
 
-    def __init__(self, model: ModelInfo, backend: Backend, scheduler: Scheduler, stats: Stats | None = None) -> None:
+    def __init__(
+        self,
+        model: ModelInfo,
+        backend: Backend,
+        scheduler: Scheduler,
+        stats: Stats | None = None,
+        last_norm: nn.LayerNorm | None = None,
+    ) -> None:
         self.model = model
         self.backend = backend
         self.scheduler = scheduler
         self.slots = scheduler.slots
         self.planner = Planner(scheduler, model.end_ids, backend.spare_rows)
         self.processors = LogitsProcessors(self.slots, model)
+        self.measurer = Measurer(backend, self.slots, model, last_norm)
         self.stats = stats or Stats(metrics.ENGINE_METRICS)
         self.stats.set(metrics.CACHE_TOKENS, scheduler.capacity.pages * PAGE)
         self.sequences: dict[tuple[int, int], Sequence] = {}  # waiting or running, by client and id
@@ -123,10 +134,14 @@ class Engine:
         self.stagings.reverse()
         staging = self.stagings[0]
         logprobs = None
-        if step.draws and not self.slots.edited and not self.slots.scored:
+        measures = None
+        if step.draws and not (self.slots.edited or self.slots.scored or self.slots.measured):
             drawn = self.backend.forward_and_draw(step)
         else:
+            step.wants_residuals = self.measurer.wants_every_row()
             logits = self.backend.forward(step)
+            if self.slots.measured:
+                measures = self.measurer.measure(plan, logits, staging)
             if StepLogprobs.are_wanted(plan, self.slots):
                 logprobs = StepLogprobs(self.backend, plan, self.slots)
             if step.draws and self.slots.edited:
@@ -137,13 +152,13 @@ class Engine:
                 logprobs.complete(drawn, staging)
         on_host = staging.download(drawn)
         staging.mark()
-        return PendingStep(plan, on_host, logprobs, staging)
+        return PendingStep(plan, on_host, logprobs, measures, staging)
 
     def _settle(self) -> None:
         """Waits for the pending step, if there is one, and takes its results."""
         if self.pending is None:
             return
-        plan, drawn, logprobs, staging = self.pending
+        plan, drawn, logprobs, measures, staging = self.pending
         self.pending = None
         staging.wait()
         result = self.planner.settle(plan, drawn, logprobs.broken_picks() if logprobs else ())
@@ -152,9 +167,14 @@ class Engine:
         self._output_tokens(result)
         if logprobs:
             self._output_logprobs(plan, result, logprobs)
+        if measures:
+            measures.keep()
         for sequence, ending in result.endings:
             del self.sequences[sequence.client, sequence.id]
-            self.outputs[sequence.client].endings.append((sequence.id, ending))
+            if sequence.request.measure:
+                self.outputs[sequence.client].measured.append((sequence.id, result_of(sequence)))
+            else:
+                self.outputs[sequence.client].endings.append((sequence.id, ending))
         self._time_tokens(plan, len(result.tokens))
 
     def _output_tokens(self, result: StepResult) -> None:

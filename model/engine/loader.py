@@ -2,8 +2,10 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import torch
+from torch import nn
 
 from model.backends.base import Backend
 from model.backends.choose import open_backend
@@ -20,6 +22,8 @@ from model.engine.stats import Stats
 from model.engine.warm_up import warm_up
 from model.errors import UserError
 from model.machine import usable_cores
+from model.networks.classifier import Classifier
+from model.networks.gpt2 import GPT
 from model.sampling_params import SamplingParams
 
 CPU_PREFIX_TOKENS = 2048  # with these, a server of GPT-2 124M rests under 1 GB
@@ -75,6 +79,21 @@ def _checked_defaults(checkpoint: Checkpoint) -> dict[str, int | float]:
         raise UserError(f"Correct the generation_config.json of {checkpoint.name}. {error}") from None
 
 
+def _checked_classifier(checkpoint: Checkpoint, config: EngineConfig) -> Classifier | None:
+    if checkpoint.classifier:
+        return checkpoint.classifier.completed(config.labels, config.input_length, checkpoint.network.config.context)
+    if config.labels or config.input_length:
+        raise UserError(f"{checkpoint.name} is not a classifier: leave out `labels` and `input_length`.")
+    return None
+
+
+def _copy_last_norm(network: GPT, device: torch.device) -> nn.LayerNorm:
+    ln_f = network.ln_f
+    copy = nn.LayerNorm(network.config.width, ln_f.eps, bias=ln_f.bias is not None, device=device, dtype=torch.float32)
+    copy.load_state_dict(dict(ln_f.named_parameters()))
+    return copy.requires_grad_(False)
+
+
 def describe_model(checkpoint: Checkpoint, device: str, backend: Backend, capacity: Capacity) -> ModelInfo:
     return ModelInfo(
         name=checkpoint.name,
@@ -87,6 +106,8 @@ def describe_model(checkpoint: Checkpoint, device: str, backend: Backend, capaci
         device=device,
         backend=backend.description,
         max_batch=capacity.slots,
+        width=checkpoint.network.config.width if isinstance(checkpoint.network, GPT) else 0,
+        classifier=checkpoint.classifier,
     )
 
 
@@ -97,6 +118,7 @@ def open_engine(
 
     The cache leaves room for the `later_models` that will share the device.
     """
+    checkpoint = replace(checkpoint, classifier=_checked_classifier(checkpoint, config))
     threads = min(config.threads or sys.maxsize, usable_cores())
     set_own_torch_threads(threads)
 
@@ -113,7 +135,8 @@ def open_engine(
     if prefix_tokens is None:
         prefix_tokens = CPU_PREFIX_TOKENS if device == "cpu" else capacity.pages * PAGE
     model = describe_model(checkpoint, device, backend, capacity)
-    engine = Engine(model, backend, Scheduler(capacity, model.context, pages_for(prefix_tokens)), stats)
+    last_norm = _copy_last_norm(checkpoint.network, backend.device) if isinstance(checkpoint.network, GPT) else None
+    engine = Engine(model, backend, Scheduler(capacity, model.context, pages_for(prefix_tokens)), stats, last_norm)
     if device != "cpu":
         with explaining_out_of_memory(device):
             for staging in engine.stagings:

@@ -6,13 +6,13 @@ from torch import Tensor
 
 from model import limits
 from model.backends.base import Backend
+from model.backends.scores import LOWEST_LOGPROB
 from model.backends.staging import Staging
 from model.engine.planner import StepPlan
 from model.engine.request import Logprobs
 from model.engine.slots import NOT_SCORED, Slots
 
 GROUP = 64
-FLOOR = -9999.0  # JSON has no -Infinity
 
 
 def top_tokens(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -50,9 +50,9 @@ class StepLogprobs:
         # Always the same count, because the order of ties depends on it, and must not depend on the other rows.
         count = min(limits.ALTERNATIVES, self.logprobs.shape[1]) if self.alternatives.any() else 0
         top_logprobs, top_ids = top_tokens(self.logprobs, count)
-        self.chosen = staging.download(chosen.clamp(min=FLOOR))
+        self.chosen = staging.download(chosen.clamp(min=LOWEST_LOGPROB))
         self.top_ids = staging.download(top_ids)
-        self.top_logprobs = staging.download(top_logprobs.clamp(min=FLOOR))
+        self.top_logprobs = staging.download(top_logprobs.clamp(min=LOWEST_LOGPROB))
         del self.logprobs
 
     def broken_picks(self) -> list[int]:

@@ -6,6 +6,7 @@ from functools import cached_property
 from msgspec import Struct
 
 from model.errors import ParameterError, UserError
+from model.networks.classifier import Classifier
 from model.tokenizers.tokenizer import Tokenizer
 from model.tokenizers.vocabulary import Vocabulary
 
@@ -23,6 +24,8 @@ class ModelInfo(Struct, kw_only=True, dict=True):
     device: str
     backend: str
     max_batch: int
+    width: int = 0  # of an embedding. A bigram has none
+    classifier: Classifier | None = None
 
     def __repr__(self) -> str:
         return f"<{self.name} on {self.device} ({self.backend})>"
@@ -76,6 +79,26 @@ class ModelInfo(Struct, kw_only=True, dict=True):
     def open_ended_length(self) -> int:
         """`max_tokens` for a request that would otherwise go on to the context's edge."""
         return int(self.sampling_defaults.get("max_tokens", self.context))
+
+    @cached_property
+    def boundary_ids(self) -> frozenset[int]:
+        """The tokens that show a word to be over: those that begin with white space, and those that end a text.
+
+        There are none if no token begins with white space, as when each word's last token marks its end.
+        """
+        if self.vocabulary is None:
+            return frozenset()
+        pieces = enumerate(self.vocabulary.pieces)
+        spaced = [id for id, piece in pieces if piece.decode(errors="replace")[:1].isspace()]
+        ends = [*self.end_ids, self.vocabulary.eos_id, self.vocabulary.id_of("sep_token")]
+        return frozenset(id for id in spaced + ends if id is not None and spaced)
+
+    def require_language_model(self, action: str) -> None:
+        if self.classifier:
+            raise UserError(
+                f"{self.name} cannot {action}: it is a classifier, whose head gives classes in place of the next "
+                "token. Use `classify`, or load a language model."
+            )
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:

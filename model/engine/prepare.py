@@ -1,15 +1,15 @@
 """From prompts and options to a `Request`. Whatever depends on the model or on the limits is checked here."""
 
 import secrets
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from model import limits
 from model.engine.model_info import ModelInfo
 from model.engine.request import Prompt, Request
 from model.engine.windows import kept_length, sliding_length
-from model.errors import ContextLengthError, ParameterError
+from model.errors import ContextLengthError, ParameterError, naming_item
 from model.sampling_params import FIT_THE_CONTEXT, RANDOM_SEED, SamplingParams
 
 TOO_LONG_ADVICE = "shorten it, or set `truncate_prompt_tokens` or `sliding_window`"
@@ -25,6 +25,7 @@ def prepare(
     start_tokens: bool = True,
 ) -> Request:
     """With `start_tokens`, a text gets the tokens that its tokenizer puts first. Token ids are taken as they are."""
+    model.require_language_model("generate text")
     params = _with_defaults(params, model)
     _check_combinations(params, len(prompts), streamed)
     _check_against_model(params, model)
@@ -44,15 +45,8 @@ def prepare(
     return request
 
 
-@contextmanager
-def naming_prompt(index: int, count: int) -> Iterator[None]:
-    """Makes an error say which prompt of a list it is about."""
-    try:
-        yield
-    except ParameterError as error:
-        if count == 1:
-            raise
-        raise type(error)(str(error).replace("`prompt`", f"`prompt[{index}]`", 1), error.param) from None
+def naming_prompt(index: int, count: int) -> AbstractContextManager[None]:
+    return naming_item(index, ["prompt"] if count > 1 else [])
 
 
 def _with_defaults(params: SamplingParams, model: ModelInfo) -> SamplingParams:

@@ -4,7 +4,16 @@ from typing import Literal
 
 from msgspec import Struct
 
+from model.backends.step import Column
 from model.sampling_params import SamplingParams
+
+# What a request that draws nothing finds out about its prompts: see measures.py.
+Measure = Literal["logprobs", "boundaries", "details", "mean"]
+SCORE_COLUMNS = {
+    "logprobs": [Column.LOGPROB],
+    "boundaries": [Column.LOGPROB, Column.BOUNDARY],
+    "details": [Column.LOGPROB, Column.ENTROPY, Column.RANK],
+}
 
 
 class Prompt(Struct, omit_defaults=True):
@@ -22,6 +31,7 @@ class Request(Struct, tag=True, kw_only=True):
     params: SamplingParams
     prompt_tokens: int = 0  # as reported in the usage
     tenant: bytes = b""  # only requests of the same tenant share cached prefixes
+    measure: Measure | None = None
 
     @property
     def samples(self) -> int:
@@ -64,4 +74,5 @@ class StepOutput(Struct, omit_defaults=True):
     logprobs: list[tuple[int, Logprobs]] = []
     prompt_logprobs: list[tuple[int, Logprobs]] = []
     endings: list[tuple[int, Ending]] = []  # they come after the tokens
+    measured: list[tuple[int, bytes]] = []  # all that a measuring sequence puts out, in place of an ending
     refused: list[int] = []  # the ids of requests that found the queue full

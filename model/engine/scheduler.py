@@ -62,23 +62,24 @@ class Scheduler:
 
     def _awaits_leader(self, sequence: Sequence) -> bool:
         """In a step or two, the prompt that it shares with its leader will be in the prefix cache."""
+        if sequence.context_key and self.pages.most_idle:  # its leader is whoever computes the same context
+            return any(other.context_key == sequence.context_key for other in self.reading.values())
         return bool(self.pages.most_idle and sequence.leader and sequence.leader.slot in self.reading)
 
     def _start(self, sequence: Sequence) -> Admission | None:
         """None if there is no slot for it, or too few pages."""
         if not self.slots.free:
             return None
-        tokens, score_from = sequence.window
         final = sequence.final_position(self.context)
-        # Pages hold no logits, so the rows that are scored or drawn from have to be computed.
-        reusable = tokens[: (score_from or len(tokens)) - 1]
-        reservation = self.pages.reserve(pages_for(final), sequence.request.tenant, reusable)
+        reservation = self.pages.reserve(pages_for(final), sequence.request.tenant, sequence.reusable)
         if reservation is None:
             return None
         self.queue.remove(sequence)
         sequence.pages = reservation.pages
         sequence.slot = self.slots.assign(sequence, reservation.reused, final)
         self.reading[sequence.slot] = sequence
+        if reservation.reused == sequence.context_length:
+            sequence.context_key = None
         if sequence.preempted:
             sequence.preempted = False
             self._credit += reservation.reused
@@ -140,7 +141,7 @@ class Scheduler:
         for slot, sequence in list(self.reading.items()):
             tokens = sequence.window.tokens
             if self.slots.computed[slot] >= min(len(tokens), self.slots.final[slot]):
-                self.pages.remember(sequence.pages, sequence.request.tenant, tokens[:-1])
+                self.pages.remember(sequence.pages, sequence.request.tenant, sequence.worth_caching)
                 self._stop_reading(slot)
                 finished.append(sequence)
         return finished

@@ -5,11 +5,13 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
 
-from model.backends.step import Ints
+from model.backends.step import PAGE, Ints
 from model.engine.request import Prompt, Request
 from model.engine.windows import kept_length, scoring_spans, sliding_length
 
@@ -41,6 +43,21 @@ class Sequence:
     preempted: bool = False  # since it last ran
     slot: int | None = None
     pages: list[int] = field(default_factory=list)
+    # In a request that measures.
+    context_length: int = 0  # the rows before those that are measured
+    context_key: tuple[bytes, bytes] | None = None  # its tenant and those tokens, unless the cache had them all
+    measured: list[NDArray[Any]] = field(default_factory=list)
+
+    @property
+    def reusable(self) -> Ints:
+        """The tokens that may come from the prefix cache. It holds no logits, so every pick has to be computed."""
+        tokens, score_from = self.window
+        return tokens[: self.context_length if self.request.measure else (score_from or len(tokens)) - 1]
+
+    @property
+    def worth_caching(self) -> Ints:
+        """Of its window. Texts that are measured would only push the contexts that they share out of the cache."""
+        return self.reusable if self.request.measure else self.window.tokens[:-1]
 
     @property
     def remaining(self) -> int:
@@ -50,6 +67,8 @@ class Sequence:
     def final_position(self, context: int) -> int:
         """Where the last token will stand before it ends, or goes on with another window."""
         slides = self.remaining and self.request.params.sliding_window
+        if self.request.measure:  # its last token is never read, so it may stand beyond the context
+            return len(self.window.tokens) - 1
         return min(len(self.window.tokens) + self.remaining, sliding_length(context) if slides else context) - 1
 
     def resume_from(self, tokens: Ints, keep: int) -> None:
@@ -64,10 +83,13 @@ class Sequence:
 def sequences_of(client: int, request: Request, context: int) -> Iterator[Sequence]:
     """A prompt gives the same samples in a list as alone. If it is there twice, its second samples are new ones."""
     prompts = request.prompts
-    request = Request(id=request.id, prompts=[], params=request.params, tenant=request.tenant)  # arrays are smaller
+    request = replace(request, prompts=[])  # arrays are smaller
     read = sum(len(prompt.tokens) for prompt in prompts)
     work = 1 + read // PROMPT_TOKENS_PER_DRAW + len(prompts) * request.samples * request.params.max_tokens
     now = time.monotonic()
+    if request.measure:
+        yield from _measuring_sequences(client, request, prompts, work, context)
+        return
     drawn_before: Counter[tuple[bytes, bytes]] = Counter()
     for number, prompt in enumerate(prompts):
         tokens = np.array(prompt.tokens, np.int32)
@@ -91,6 +113,44 @@ def sequences_of(client: int, request: Request, context: int) -> Iterator[Sequen
             leader = leader or sequence
             yield sequence
         drawn_before[text] += request.samples
+
+
+def _measuring_sequences(
+    client: int, request: Request, prompts: list[Prompt], work: int, context: int
+) -> list[Sequence]:
+    """In the order in which to run them.
+
+    A sequence waits while another computes the context that they share, and holds up the queue meanwhile. So the first
+    reader of each of several contexts goes ahead, for as many contexts as the prefix cache can be trusted to keep.
+    """
+    now = time.monotonic()
+    groups: dict[tuple[bytes, bytes] | None, int] = {}  # by context
+    context_tokens = 0
+    turns = {}
+    for number, prompt in enumerate(prompts):
+        tokens = np.array(prompt.tokens, np.int32)
+        length = prompt.score_from - 1
+        key = (request.tenant, tokens[:length].tobytes()) if length else None
+        sequence = Sequence(
+            client=client,
+            id=request.id + number,
+            request=request,
+            window=Window(tokens, len(tokens) - 1 if request.measure == "mean" else prompt.score_from),
+            later_windows=[],
+            healed=b"",
+            key=0,
+            leader=None,
+            work=work,
+            queued_at=now,
+            context_length=length,
+            context_key=key,
+        )
+        is_follower = key in groups
+        if not is_follower:
+            context_tokens += length + PAGE
+            groups[key] = context_tokens // context
+        turns[sequence] = (groups[key], is_follower)
+    return sorted(turns, key=turns.__getitem__)
 
 
 def _random_key(seed: int, sample: int) -> int:

@@ -22,8 +22,9 @@ class Slots:
         self.running: dict[int, Sequence] = {}  # by slot, the oldest first
         self.scored: set[int] = set()  # the slots that want log-probabilities
         self.edited: set[int] = set()  # the slots that have a logits processor at work
+        self.measured: dict[int, Sequence] = {}  # by slot, those of requests that measure
 
-        self.tokens = np.zeros((count, context), np.int32)
+        self.tokens = np.zeros((count, context + 1), np.int32)  # the last is for a measured row to predict
         self.page_table = np.zeros((count, pages_for(context)), np.int32)
         self.known = np.zeros(count, np.intp)  # tokens, counting one that is still being drawn, as LAST_DRAWN
         self.computed = np.zeros(count, np.intp)  # tokens whose keys and values are stored, or planned to be
@@ -55,7 +56,10 @@ class Slots:
         self.alternatives[slot] = NOT_SCORED if request.logprobs is None else request.logprobs
         if request.logprobs is not None:
             self.scored.add(slot)
-        self._set_sampling(slot, sequence)
+        if request.measure:
+            self.measured[slot] = sequence
+        else:
+            self._set_sampling(slot, sequence)
         return slot
 
     def _set_sampling(self, slot: int, sequence: Sequence) -> None:
@@ -75,6 +79,7 @@ class Slots:
         del self.running[slot]
         self.scored.discard(slot)
         self.edited.discard(slot)
+        self.measured.pop(slot, None)
         self.free.append(slot)
 
     def gaps(self) -> Indices:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from model.engine.client import EngineClient, Generation, News
+from model.engine.client import EngineClient, Generation, Measurement, News
 from model.engine.completion import Completion
 from model.engine.engine import Engine
 from model.engine.model_info import ModelInfo
@@ -47,7 +47,7 @@ class LocalGeneration(Generation):
 
 
 class EngineThread(EngineClient[LocalGeneration]):
-    """Other threads may call `start`, `abandon` and `stop`."""
+    """Other threads may call `start`, `abandon`, their twins for measurements, and `stop`."""
 
     def __init__(self, open_engine: Callable[[], Engine]) -> None:
         """Returns once the engine is ready."""
@@ -69,15 +69,24 @@ class EngineThread(EngineClient[LocalGeneration]):
 
     def start(self, generation: LocalGeneration) -> None:
         generation.with_news = self._with_news
+        self._put_if_running(lambda: self.submit(generation))
+
+    def start_measurement(self, measurement: Measurement) -> None:
+        self._put_if_running(lambda: self.measure(measurement))
+
+    def _put_if_running(self, command: Callable[[], None]) -> None:
         with self._lock:
             if self._failure:
                 raise self._failure
             if not self._thread.is_alive():
                 raise UserError("An LLM cannot be used in a forked process: make a new one there.")
-            self._commands.put(lambda: self.submit(generation))
+            self._commands.put(command)
 
     def abandon(self, generation: LocalGeneration) -> None:
         self._commands.put(lambda: self.cancel(generation, generation.completions))
+
+    def abandon_measurement(self, measurement: Measurement) -> None:
+        self._commands.put(lambda: self.cancel_measurement(measurement))
 
     def stop(self, wait: bool = True) -> None:
         self._commands.put(lambda: setattr(self, "_stopping", True))
@@ -140,5 +149,8 @@ class EngineThread(EngineClient[LocalGeneration]):
             self._commands.get()()
         for generation in {*self._with_news, *(generation for generation, _ in self.routes.values())}:
             generation.fail(failure)
+        for measurement in self.measurements.values():
+            measurement.fail(failure)
         self.routes.clear()
+        self.measurements.clear()
         del self.engine

@@ -30,3 +30,11 @@ def scoring_spans(length: int, context: int, stride: int) -> Iterator[Span]:
         if span.first_scored < span.end:
             yield span
         scored_to = span.end
+
+
+def overlapping_spans(length: int, context: int) -> Iterator[Span]:
+    """Windows that score every token but the first. After the first window, each has half a window before it."""
+    if length <= context:
+        return scoring_spans(length, context, context)
+    window = sliding_length(context)
+    return scoring_spans(length, window, stride=max(window // 2, 1))

@@ -70,7 +70,7 @@ class Vocabulary(Struct, frozen=True, kw_only=True):
             is_gpt2=kind == "bpe" and not split_special_tokens and byte_level.is_gpt2(definition),
             pieces=_pieces(tokenizer, kind, added),
             added=added,
-            start_ids=_start_ids(tokenizer),
+            start_ids=framing_ids(tokenizer)[0],
             eos_id=None if eos_token is None else tokenizer.token_to_id(eos_token),
         )
 
@@ -141,8 +141,9 @@ def _pieces(tokenizer: tokenizers.Tokenizer, kind: Kind, added: list[AddedToken]
     return [by_id.get(index, b"") for index in range(max(by_id, default=-1) + 1)]
 
 
-def _start_ids(tokenizer: tokenizers.Tokenizer) -> list[int]:
-    """What the post-processor puts before a text of one token."""
+def framing_ids(tokenizer: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """What the post-processor puts before a text of one token, and what it puts after."""
     one_token = tokenizers.Tokenizer(models.WordLevel({"a": 0}, unk_token="a")).encode("a")
     framed = tokenizer.post_process(one_token)
-    return list(framed.ids[: framed.special_tokens_mask.index(0)])
+    place = framed.special_tokens_mask.index(0)
+    return list(framed.ids[:place]), list(framed.ids[place + 1 :])

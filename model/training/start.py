@@ -61,7 +61,9 @@ def start(flags: GivenFlags, texts: Texts, device: str) -> State:
 def _pretrained(flags: GivenFlags) -> tuple[Recipe, Checkpoint]:
     if flags.get("tokenizer") == CHARACTERS:
         raise UserError("A trained model cannot take a new character vocabulary: give the file of its own.")
-    checkpoint = open_checkpoint(flags["model"], flags.get("heads"), flags.get("tokenizer"), flags.get("revision"))
+    checkpoint = open_checkpoint(
+        flags["model"], flags.get("heads"), flags.get("tokenizer"), flags.get("revision"), keep_classifier=False
+    )
     if checkpoint.vocabulary is None:
         raise UserError(f"{checkpoint.name} has no tokenizer, so it cannot read text: give it one with --tokenizer.")
     config = checkpoint.network.config

@@ -12,10 +12,11 @@ from model.backends.cpu.cache import QUERY_ROWS
 from model.backends.cpu.formats import BITS, cache_layout, round_up
 from model.backends.cpu.instructions import INSTRUCTIONS
 from model.backends.cpu.recorder import Recorder
-from model.backends.cpu.state import PHASE, Batch, Buffers, DrawSettings, Kind, Rows, allocate
+from model.backends.cpu.state import NO_SCORES, PHASE, Batch, Buffers, DrawSettings, Kind, Rows, ScoreSettings, allocate
 from model.backends.cpu.threads import ThreadPool
 from model.backends.cpu.tiles import BLOCK, PANEL
-from model.backends.step import Capacity, Ints, Step
+from model.backends.scores import ScoreQuery, Upload
+from model.backends.step import Capacity, Column, Ints, Step
 from model.machine import Weights
 from model.networks.gpt2 import GPT
 
@@ -44,6 +45,9 @@ class CpuBackend(Backend):
         self.wte = recorder.wte
         self.wpe = recorder.wpe
         self.forward_phases = recorder.phases()
+        self.every_row_phases = self.forward_phases.copy()
+        self.every_row_phases["picked"][:-2] = False  # the last two make the logits
+        self.score_phase = lone_phase(Kind.SCORE)
         self.draw_phase = lone_phase(Kind.DRAW)
         self.log_softmax_phase = lone_phase(Kind.LOG_SOFTMAX)
         self.forward_and_draw_phases = np.concatenate([self.forward_phases, self.draw_phase])
@@ -95,14 +99,27 @@ class CpuBackend(Backend):
 
     def forward(self, step: Step) -> Tensor:
         self._begin(step)
-        self.pool.run(self.forward_phases, self.buffers, self.batch)
+        self.pool.run(self.every_row_phases if step.wants_residuals else self.forward_phases, self.buffers, self.batch)
         return self.logits[: len(step.picks)]
 
     def logprobs(self, picks: Ints) -> Tensor:
-        rows = self.batch.rows[0]._replace(indices=picks)
-        batch = self.batch._replace(rows=(rows, rows))
-        self.pool.run(self.log_softmax_phase, self.buffers, batch, alone=len(picks) <= FEW)
+        self._run_on_picks(self.log_softmax_phase, picks, NO_SCORES)
         return torch.from_numpy(self.buffers.logprobs[: len(picks), : self.logits.shape[1]])
+
+    def score(self, query: ScoreQuery, upload: Upload) -> Tensor:
+        boundaries = NO_SCORES.boundaries if query.boundaries is None else query.boundaries
+        scores = np.empty((len(query.picks), len(Column)), np.float32)
+        settings = ScoreSettings(query.targets, boundaries, query.wants_details, scores)
+        self._run_on_picks(self.score_phase, query.picks, settings)
+        return torch.from_numpy(scores)
+
+    def _run_on_picks(self, phases: np.ndarray, picks: Ints, scoring: ScoreSettings) -> None:
+        rows = self.batch.rows[0]._replace(indices=picks)
+        batch = self.batch._replace(rows=(rows, rows), scoring=scoring)
+        self.pool.run(phases, self.buffers, batch, alone=len(picks) <= FEW)
+
+    def residuals(self, step: Step) -> Tensor:
+        return torch.from_numpy(self.buffers.residual[: len(step.tokens), : self.buffers.width])
 
     def draw(self, step: Step) -> Tensor:
         self.pool.run(self.draw_phase, self.buffers, self.batch, alone=len(step.draws) <= FEW)

@@ -21,13 +21,14 @@ class Kind(IntEnum):
     ATTEND = 3  # a task is one head of one tile of rows; in a low tile it does its neighbours' too
     DRAW = 4  # a task is a row of logits
     LOG_SOFTMAX = 5  # likewise
+    SCORE = 6  # likewise
     # The rest are matrix products, named for what happens to the result. A task is a panel of outputs.
-    QKV = 6
-    RESIDUAL = 7
-    LOGITS = 8
-    GELU_TANH = 9
-    GELU_ERF = 10
-    RELU = 11
+    QKV = 7
+    RESIDUAL = 8
+    LOGITS = 9
+    GELU_TANH = 10
+    GELU_ERF = 11
+    RELU = 12
 
 
 PHASE = np.dtype(
@@ -86,6 +87,18 @@ class DrawSettings(NamedTuple):
     typical_ps: Floats
 
 
+class ScoreSettings(NamedTuple):
+    """A `ScoreQuery`, in a form that Numba can take."""
+
+    targets: Ints
+    boundaries: Floats  # empty if they are not wanted
+    wants_details: bool
+    scores: Floats  # [picks, columns]: the results
+
+
+NO_SCORES = ScoreSettings(np.zeros(0, np.int32), np.zeros(0, np.float32), False, np.zeros((0, 0), np.float32))
+
+
 class Batch(NamedTuple):
     """A `Step`, in a form that Numba can take."""
 
@@ -94,6 +107,7 @@ class Batch(NamedTuple):
     slots: Ints
     page_table: Ints
     draws: DrawSettings
+    scoring: ScoreSettings = NO_SCORES
 
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike, huge_pages: bool = False) -> tuple[NDArray[Any], mmap.mmap]:

@@ -13,6 +13,7 @@ from model.backends.cpu.cache import store_head
 from model.backends.cpu.jit import entry_point, inlined
 from model.backends.cpu.linear import finish_panel, multiply_panel, pack_row
 from model.backends.cpu.sampler import draw, log_softmax
+from model.backends.cpu.scores import score
 from model.backends.cpu.simd import at, atomic_add, atomic_read, yield_core
 from model.backends.cpu.state import Batch, Buffers, Kind, Phase
 from model.backends.cpu.tiles import PANEL
@@ -47,6 +48,9 @@ def run_task(buffers: Buffers, batch: Batch, phase: Phase, task: int, thread: in
     elif phase.kind == Kind.LOG_SOFTMAX:
         logits = at(buffers.logits, rows.indices[task] * vocabulary)
         log_softmax(logits, vocabulary, at(buffers.logprobs, task * vocabulary))
+    elif phase.kind == Kind.SCORE:
+        scores = at(batch.scoring.scores, task * batch.scoring.scores.shape[1])
+        score(at(buffers.logits, rows.indices[task] * vocabulary), vocabulary, batch.scoring, task, scores)
     elif phase.kind == Kind.CACHE:
         store_head(buffers, batch, phase.layer, task)
     elif phase.kind == Kind.ATTEND:

@@ -110,6 +110,9 @@ class CudaBackend(Backend):
         logits[:, self.vocab_size :] = -torch.inf
         return logits.log_softmax(1)[:, : self.vocab_size]
 
+    def residuals(self, step: Step) -> Tensor:
+        return self.buffers.residual[: len(step.tokens)]
+
     def draw(self, step: Step) -> Tensor:
         self._last_used.draw()  # the step's draws went to the card with its rows
         return self.buffers.drawn[: len(step.draws)]

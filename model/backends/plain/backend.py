@@ -56,6 +56,7 @@ class PlainBackend(Backend):
         else:
             ops = TiledOps(self.network.config, step, self.sizes, self.cache, self.logits, upload)
             self.network(tokens, ops)
+            self._residuals = ops.residuals
             self.overflowed.view(-1).index_copy_(0, ops.entries, ~ops.checksums.isfinite())
             self.logits[:picks] += self._nan_after_overflow(step)[:, None]
         self.logits[:picks, self.vocab_size :] = -torch.inf
@@ -71,6 +72,9 @@ class PlainBackend(Backend):
 
     def logprobs(self, picks: Ints) -> Tensor:
         return self.logits.index_select(0, self.uploader.upload(picks)).log_softmax(1)[:, : self.vocab_size]
+
+    def residuals(self, step: Step) -> Tensor:
+        return self._residuals[: len(step.tokens)]
 
     def draw(self, step: Step) -> Tensor:
         count = len(step.draws)

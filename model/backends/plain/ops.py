@@ -94,6 +94,7 @@ class TiledOps:
         return x + self._linear(h, c_proj)
 
     def logits(self, x: Tensor, ln_f: nn.LayerNorm, lm_head: nn.Linear) -> Tensor:
+        self.residuals = x
         picked = self.norm(x.index_select(0, self.picks), ln_f)
         return self._linear(picked, lm_head, self.out[:, : lm_head.out_features])
 
