@@ -17,7 +17,7 @@ from app.api.body import Body
 from app.api.context import WorkerState
 from app.api.errors import handle_error
 from app.api.middleware import Cors, RequestMiddleware
-from app.api.routes import chat, generate, health, openai, tgi, tokenize
+from app.api.routes import chat, embeddings, generate, health, openai, score, tgi, tokenize
 from model.errors import UserError
 
 SCHEMAS = "#/components/schemas/{model}"
@@ -47,6 +47,9 @@ class Route(NamedTuple):
 
 ROUTES = [
     Route("/generate", generate.generate, (generate.GenerateBody, tgi.TgiBody)),
+    Route("/score", score.score, (score.ScoreBody,)),
+    Route("/classify", embeddings.classify, (embeddings.ClassifyBody,)),
+    Route("/v1/embeddings", embeddings.embeddings, (embeddings.EmbeddingsBody,)),
     Route("/v1/completions", openai.completions, (openai.CompletionsBody,)),
     Route("/v1/chat/completions", chat.chat_completions, (chat.ChatBody,)),
     Route("/v1/models", openai.list_models),

@@ -11,6 +11,7 @@ from app.api.engine_client import AsyncGeneration, ClientLeftError, SocketClient
 from app.api.memory_budget import PER_REQUEST, MemoryBudget, Reservation
 from app.api.metrics import ServerStats
 from app.settings import ServerSettings
+from model.engine.client import Usage
 from model.engine.model_info import ModelInfo
 from model.errors import ParameterError
 
@@ -55,6 +56,7 @@ class RequestContext:
     tenant: bytes = b""
     body_bytes: int = 0
     generation: AsyncGeneration | None = None
+    usage: Usage | None = None  # of a request that has no generation
     error_status: int | None = None
 
     @property

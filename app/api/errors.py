@@ -67,7 +67,7 @@ def error_json(context: RequestContext, error: UserError) -> str:
     context.error_status = status_of(error)
     kind = KINDS.get(context.error_status, INVALID)
     names = context.field_names
-    message = re.sub(r"`(\w+)`", lambda match: f"`{names.get(match[1], match[1])}`", str(error))
+    message = re.sub(r"(?<=`)\w+(?=(\[\d+\])?`)", lambda match: names.get(match[0], match[0]), str(error))
     param = getattr(error, "param", None)
     if param != "tokenizer":
         message = with_flags(message, {"tokenizer"})

@@ -120,6 +120,6 @@ class RequestMiddleware:
         }
         if len(self.worker.engines) > 1:
             fields["model"] = context.model.name
-        if context.generation:
-            fields |= msgspec.structs.asdict(context.generation.usage())
+        if usage := context.generation.usage() if context.generation else context.usage:
+            fields |= msgspec.structs.asdict(usage)
         log.info("request", extra={"fields": fields})
