@@ -13,13 +13,24 @@ from typer import Argument, Option
 
 from app import logs
 from app.flags import from_flags, parameters_of, with_flags
-from app.settings import TEXTS_HELP, BenchSettings, Column, ExportSettings, ModelSettings, ServerSettings, TrainSettings
+from app.settings import (
+    TEXTS_HELP,
+    BenchSettings,
+    Column,
+    ExportSettings,
+    JobSettings,
+    ModelSettings,
+    ServerSettings,
+    TrainSettings,
+)
 from model.engine.config import EngineConfig
 from model.errors import UserError
 from model.sampling_params import SamplingParams
+from model.scoring_params import ScoreParams
 from model.validation import Validated
 
 ARGUMENTS = {"prompt", "file", "files"}  # parameters that are not flags
+OUT_HELP = "A .jsonl, .csv or .tsv file. If the job is stopped, the same command goes on with it."
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 cli = typer.Typer(
@@ -84,6 +95,36 @@ def generate(
     from app.commands.generate import generate
 
     generate(settings, config, prompt, params, json)
+
+
+@command
+def batch(
+    settings: JobSettings,
+    out: Annotated[Path, Option(help=OUT_HELP)],
+    params: SamplingParams,
+    config: EngineConfig,
+) -> None:
+    """Continue each prompt of a file. A record may be a whole /generate body; the flags give the defaults."""
+    from app.jobs.completions import BatchJob
+    from app.jobs.run import run_job
+
+    run_job(BatchJob(params), settings, config, out)
+
+
+@command
+def score(
+    settings: JobSettings,
+    params: ScoreParams,
+    config: EngineConfig,
+    out: Annotated[Path | None, Option(help=OUT_HELP, show_default="standard output")] = None,
+    context: Annotated[str | None, Option(help="Comes before every text, and is not scored.")] = None,
+    context_column: Annotated[str | None, Option(help="The field that holds each text's context.")] = None,
+) -> None:
+    """Give the log-probability of each text of a file, or of its words or tokens."""
+    from app.jobs.run import run_job
+    from app.jobs.scores import ScoreJob
+
+    run_job(ScoreJob(params, context, context_column), settings, config, out)
 
 
 @command

@@ -62,6 +62,14 @@ class ServerSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class JobSettings(ModelSettings):
+    """What `score` and `batch` read."""
+
+    file: Annotated[Path, Argument(help=f"{TEXTS_HELP} Each line of plain text is a record.")]
+    column: Column = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExportSettings:
     model: Annotated[str, Argument(help=MODEL_HELP)]
     out: Annotated[Path, Option(help="A folder that is new or empty.")]

@@ -30,7 +30,8 @@ def imports_under(folder):
     [
         ("model", ("app", "fastapi", "starlette", "uvicorn", "typer", "click")),
         *((f"model/{part}", tuple(f"model.{above}." for above in LIBRARY[:i])) for i, part in enumerate(LIBRARY) if i),
-        ("app/api", ("app.server", "app.commands", "app.cli")),
+        ("app/api", ("app.server", "app.commands", "app.jobs", "app.cli")),
+        ("app/jobs", ("app.api", "app.server", "app.commands", "app.cli")),
         ("app/server", ("app.commands", "app.cli")),
         ("app/commands", ("app.api", "app.server", "app.cli")),
     ],

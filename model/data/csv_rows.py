@@ -67,10 +67,8 @@ def read(source: Input, column: str | None) -> Iterator[Row]:
                 continue  # the header comes again where files were joined end to end
             row = Row(source.name, line, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False)))
             if any(cell.strip() for cell in cells[len(names) :]):
-                raise UserError(
-                    f"{row.place} has more cells than the header's {len(names)}: "
-                    f"put quotes around a text that contains {dialect.delimiter!r}."
-                )
+                advice = f"put quotes around a text that contains {dialect.delimiter!r}."
+                row = source.bad_row(line, f"has more cells than the header's {len(names)}: {advice}", row.fields)
             yield row
 
 

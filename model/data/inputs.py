@@ -47,6 +47,7 @@ class Row(NamedTuple):
     file: str
     line: int  # where it begins, counted from 1; in a Parquet file, the row's number
     fields: dict[str, Any]
+    fault: str | None = None  # from a tolerant input: why it could not be read, in words that follow `place`
 
     @property
     def place(self) -> str:
@@ -61,6 +62,7 @@ class Input:
     head: bytes  # its first bytes, which `stream` gives too
     stream: IO[bytes]
     path: Path | None  # if the bytes are those of a file that can be opened again
+    tolerant: bool = False  # a record that cannot be read stops nothing, and nor does a byte that is not UTF-8
 
     @property
     def sample(self) -> str:
@@ -73,7 +75,14 @@ class Input:
 
     def text(self) -> IO[str]:
         """Without a byte-order mark, and with plain newlines."""
-        return io.TextIOWrapper(self.stream, encoding="utf-8-sig")
+        return io.TextIOWrapper(self.stream, "utf-8-sig", "surrogateescape" if self.tolerant else "strict")
+
+    def bad_row(self, line: int, fault: str, fields: dict[str, Any] | None = None) -> Row:
+        """Raises UserError, unless the input is tolerant."""
+        row = Row(self.name, line, fields or {}, fault)
+        if not self.tolerant:
+            raise UserError(f"{row.place} {fault}")
+        return row
 
 
 def files_in(path: Path) -> list[Path]:
@@ -85,7 +94,7 @@ def files_in(path: Path) -> list[Path]:
 
 
 @contextmanager
-def open_input(path: Path) -> Iterator[Input]:
+def open_input(path: Path, tolerant: bool = False) -> Iterator[Input]:
     """A failure to read or decode it, anywhere in the block, is explained."""
     name = "standard input" if path == STANDARD_INPUT else str(path)
     with explaining(name), ExitStack() as stack:
@@ -99,7 +108,7 @@ def open_input(path: Path) -> Iterator[Input]:
         stream = stack.enter_context(io.BufferedReader(_Replay(head, file)))
         suffix = Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix
         is_plain_file = not decompress and path != STANDARD_INPUT and path.is_file()
-        yield Input(name, suffix, head, stream, path if is_plain_file else None)
+        yield Input(name, suffix, head, stream, path if is_plain_file else None, tolerant)
 
 
 @contextmanager

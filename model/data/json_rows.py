@@ -17,6 +17,12 @@ _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined end to end have by
 _START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"([^"\\\n]|\\.)*"\s*[,\]]')  # {"a": or [{"a": or ["a",
 
 
+class _NotJsonError(UserError):
+    def __init__(self, place: str, cause: str) -> None:
+        self.fault = f"is not JSON ({cause}): repair or remove that record."
+        super().__init__(f"{place} {self.fault}")
+
+
 def looks_like_json(sample: str) -> bool:
     return bool(_START.match(sample))
 
@@ -24,10 +30,12 @@ def looks_like_json(sample: str) -> bool:
 def read(source: Input, column: str | None) -> Iterator[Row]:
     """A record is an object, or a string, which is its `text`."""
     for line, value in _values(source, column):
-        row = Row(source.name, line, {TEXT: value} if isinstance(value, str) else value)
-        if not isinstance(row.fields, dict):
-            raise UserError(f'{row.place} has no text: write each record as {{"text": "..."}}.')
-        yield row
+        if isinstance(value, _NotJsonError):
+            yield source.bad_row(line, value.fault)
+        elif isinstance(value, str | dict):
+            yield Row(source.name, line, {TEXT: value} if isinstance(value, str) else value)
+        else:
+            yield source.bad_row(line, 'has no text: write each record as {"text": "..."}.')
 
 
 def _values(source: Input, column: str | None) -> Iterator[tuple[int, Any]]:
@@ -41,12 +49,12 @@ def _values(source: Input, column: str | None) -> Iterator[tuple[int, Any]]:
             if scanner.peek():
                 raise scanner.error("there is more after the array")
         elif scanner.peek():
-            line, first = scanner.value()
+            line, first = scanner.value_or_error() if source.suffix in LINES_SUFFIXES else scanner.value()
             is_alone = not scanner.peek() and source.suffix not in LINES_SUFFIXES
             for value in _records_within(first, column) if is_alone else [first]:
                 yield line, value
             while scanner.peek():
-                yield scanner.value()
+                yield scanner.value_or_error()
 
 
 def _records_within(value: Any, column: str | None) -> list[Any]:
@@ -113,8 +121,19 @@ class _Scanner:
                 self._advance(end)
                 return line, value
 
+    def value_or_error(self) -> tuple[int, Any]:
+        """After an error it goes on with the next line."""
+        try:
+            return self.value()
+        except _NotJsonError as error:
+            line = self._line
+            while (end := self._buffer.find("\n", self._position)) < 0 and self._read_more():
+                pass
+            self._advance(len(self._buffer) if end < 0 else end)
+            return line, error.with_traceback(None)
+
     def error(self, cause: str) -> UserError:
-        return UserError(f"Line {self._line} of {self._name} is not JSON ({cause}): repair or remove that record.")
+        return _NotJsonError(f"Line {self._line} of {self._name}", cause)
 
     def _advance(self, position: int) -> None:
         self._line += self._buffer.count("\n", self._position, position)

@@ -13,8 +13,8 @@ from model.errors import UserError
 
 __all__ = ["Record", "Row", "read_records", "read_rows"]
 
-_PLAIN_SUFFIXES = (".txt", ".text", ".md")
-_SAMPLE_ROWS = 100  # the column is chosen by these
+PLAIN_SUFFIXES = (".txt", ".text", ".md")
+SAMPLE_ROWS = 100  # the column is chosen by these
 
 
 class Record(NamedTuple):
@@ -30,14 +30,14 @@ def read_rows(path: Path, column: str | None = None) -> Iterator[Row]:
     """
     for file in files_in(path):
         with open_input(file) as source:
-            yield from table_of(source, column) or _lines_of(source)
+            yield from table_of(source, column) or lines_of(source)
 
 
 def read_records(path: Path, column: str | None = None) -> Iterator[Record]:
     """Every row with its text, which is in `column`, else in `text`, else in the only column that holds text."""
     for file in files_in(path):
         with open_input(file) as source:
-            yield from with_texts(table_of(source, column) or _lines_of(source), column)
+            yield from with_texts(table_of(source, column) or lines_of(source), column)
 
 
 def table_of(source: Input, column: str | None) -> Iterator[Row] | None:
@@ -53,7 +53,7 @@ def table_of(source: Input, column: str | None) -> Iterator[Row] | None:
 
     is_json = json_rows.looks_like_json(source.sample)
     is_table = is_json or csv_rows.looks_like_table(source.sample)
-    if column is None and is_table and source.suffix in _PLAIN_SUFFIXES:
+    if column is None and is_table and source.suffix in PLAIN_SUFFIXES:
         message = "%s is read as plain text, because of its name. To read it as records, give their `column`."
         logging.getLogger("gpt2").warning(message, source.name)
         return None
@@ -63,7 +63,7 @@ def table_of(source: Input, column: str | None) -> Iterator[Row] | None:
 
 
 def with_texts(rows: Iterator[Row], column: str | None) -> Iterator[Record]:
-    sample = list(islice(rows, _SAMPLE_ROWS))
+    sample = list(islice(rows, SAMPLE_ROWS))
     if not sample:
         return
     chosen = choose_column(sample, column)
@@ -83,8 +83,8 @@ def with_texts(rows: Iterator[Row], column: str | None) -> Iterator[Record]:
         yield Record(text or "", name, row)
 
 
-def _lines_of(source: Input) -> Iterator[Row]:
+def lines_of(source: Input, column: str = TEXT) -> Iterator[Row]:
     with source.text() as text:
         for number, line in enumerate(text, 1):
             if line.strip():
-                yield Row(source.name, number, {TEXT: line.removesuffix("\n")})
+                yield Row(source.name, number, {column: line.removesuffix("\n")})
