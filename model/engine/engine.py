@@ -52,7 +52,7 @@ class Engine:
         self.backend = backend
         self.scheduler = scheduler
         self.slots = scheduler.slots
-        self.planner = Planner(scheduler, model.end_ids, backend.spare_rows)
+        self.planner = Planner(scheduler, model.end_ids, backend.spare_rows, backend.fixed_cost_rows)
         self.processors = LogitsProcessors(self.slots, model)
         self.measurer = Measurer(backend, self.slots, model, last_norm)
         self.stats = stats or Stats(metrics.ENGINE_METRICS)

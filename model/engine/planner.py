@@ -15,7 +15,7 @@ from model.engine.request import Ending
 from model.engine.scheduler import Scheduler
 from model.engine.sequence import Sequence
 from model.engine.slots import Indices
-from model.engine.speculation import accept_guesses, add_guesses
+from model.engine.speculation import GuessBudget, accept_guesses, add_guesses
 
 
 class Rows(NamedTuple):
@@ -42,12 +42,12 @@ class StepResult(NamedTuple):
 
 
 class Planner:
-    def __init__(self, scheduler: Scheduler, end_ids: Collection[int], spare_rows: int) -> None:
-        """A step of fewer than `spare_rows` rows is filled with guesses."""
+    def __init__(self, scheduler: Scheduler, end_ids: Collection[int], spare_rows: int, fixed_cost_rows: int) -> None:
+        """The last two arguments are the back end's, and say which guesses are worth their rows."""
         self.scheduler = scheduler
         self.slots = scheduler.slots
         self.capacity = scheduler.capacity
-        self.spare_rows = min(spare_rows, self.capacity.rows, self.capacity.picks)
+        self.guess_budget = GuessBudget(spare_rows, fixed_cost_rows, min(self.capacity.rows, self.capacity.picks))
         self.is_end = np.zeros(self.capacity.vocab_size, np.bool_)
         self.is_end[list(end_ids)] = True
 
@@ -61,7 +61,7 @@ class Planner:
         guesses = None
         if self.scheduler.reading:
             rows = self._rows_with_prompts(gaps)
-        elif len(active) < self.spare_rows and (guesses := add_guesses(table, active, self.spare_rows)) is not None:
+        elif (guesses := add_guesses(table, active, self.guess_budget)) is not None:
             rows = self._rows_of(active, 1 + guesses)
         else:
             rows = Rows(active, table.computed[active], np.arange(len(active)), len(active))

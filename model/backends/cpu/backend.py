@@ -34,11 +34,12 @@ def lone_phase(kind: Kind) -> np.ndarray:
 
 class CpuBackend(Backend):
     device = torch.device("cpu")
-    spare_rows = 4
 
     def __init__(self, network: GPT, capacity: Capacity, threads: int, weights: Weights = "int12") -> None:
         config = network.config
         self.description = f"Numba, {INSTRUCTIONS.name}, {weights} weights, {threads} thread{'s' * (threads > 1)}"
+        # The wider the registers, the more rows can be multiplied in the time that it takes to read the weights.
+        self.fixed_cost_rows = max(INSTRUCTIONS.lanes, 8)
         layout = cache_layout(config, weights)
         recorder = Recorder(config, capacity.vocab_size, layout.head_width, BITS[weights].weights)
         network(torch.empty(0), recorder)
