@@ -32,11 +32,11 @@ from model.backends.cpu.tiles import (
     WIDE_LINE,
     WIDE_ROWS,
     WINOGRAD,
-    WINOGRAD_LINES,
     Tile,
     multiply,
     multiply_and_widen,
     multiply_winograd,
+    row_excess,
     sum_weights_excess,
 )
 from model.backends.step import Ints
@@ -81,10 +81,7 @@ def pack_block(packed: Pointer, place: int, h: Pointer, count: int, bits: int) -
         for i in range(0, count, 16):
             store_int16(words, i, load(h, i) * (1 / scale))
         if WINOGRAD:
-            for i in range(0, count, 16):
-                for line in WINOGRAD_LINES:
-                    pair = at(words, i + 2 * line)
-                    excess += pair[0] * pair[2] + pair[1] * pair[3]
+            excess = row_excess(words, count)
     return scale, excess
 
 

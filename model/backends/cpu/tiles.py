@@ -13,16 +13,20 @@ from numba.core import cgutils
 
 from model.backends.cpu.emit import (
     F32,
+    I16,
     I32,
     I64,
+    INTS,
     Builder,
     Value,
+    call,
     cases,
     emit_prefetch,
     loop,
     offset,
     primitive,
     read,
+    shuffle,
     splat,
     write,
 )
@@ -157,6 +161,19 @@ def eight_lines(b: Builder, tile: Tile, index: Value) -> list[Value]:
     return [offset(b, offset(b, tile.weights, index, 8 * WIDE_LINE), line * WIDE_LINE) for line in range(8)]
 
 
+@primitive(types.int32)
+def row_excess(b: Builder, x: Value, count: Value) -> Value:
+    """For one block of one row, of `count` int16s."""
+    firsts = [2 * line + i for line in WINOGRAD_LINES for i in (0, 1)]
+    joined = INTS([-1 if lane in firsts else 0 for lane in range(16)])
+    sums = cgutils.alloca_once_value(b, INTS(None))
+    with loop(b, b.sdiv(count, I64(16))) as index:
+        inputs = b.sext(read(b, offset(b, x, index, 16), 0, ir.VectorType(I16, 16)), INTS)
+        next_line = shuffle(b, inputs, ((lane + 2) % 16 for lane in range(16)))
+        b.store(b.add(b.load(sums), b.mul(inputs, next_line)), sums)
+    return call(b, "llvm.vector.reduce.add.v16i32", I32, b.and_(b.load(sums), joined))
+
+
 @primitive(types.none)
 def sum_weights_excess(b: Builder, tile: Tile, excess: Value) -> None:
     """Fills `excess` with an int32 for each output of a widened block."""
@@ -170,7 +187,7 @@ def sum_weights_excess(b: Builder, tile: Tile, excess: Value) -> None:
             b.store(add_products(b, b.load(cell), lines[first][i], lines[first + 1][i]), cell)
     for i in range(4):
         parts = [b.load(sums[part, i]) for part in range(len(WINOGRAD_LINES))]
-        write(b, excess, PANEL * i, b.add(b.add(parts[0], parts[1]), parts[2]))
+        write(b, excess, PANEL * i, functools.reduce(b.add, parts))
 
 
 def add_two_lines(b: Builder, sums: Sums, first: list[Value], second: list[Value], x: Value) -> None:
