@@ -3,6 +3,8 @@ NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do $$name $(NEW_ENOUGH) && echo $$name && break; done)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+# The server forks with a thread running. On macOS, the Objective-C runtime would otherwise end such a child.
+export OBJC_DISABLE_INITIALIZE_FORK_SAFETY := YES
 
 .PHONY: run test lint bench card
 
