@@ -1,6 +1,6 @@
-"""Writes GPT-2 124M as a 16-bit GGUF file, so that llama.cpp can be timed on the same weights.
+"""Writes one of OpenAI's GPT-2 models as a 16-bit GGUF file, so that llama.cpp can be timed on the same weights.
 
-python to_gguf.py f16.gguf      # needs gguf, huggingface-hub and safetensors; llama-quantize makes Q8_0 from it
+python to_gguf.py gpt2 gpt2-f16.gguf      # needs gguf, huggingface-hub and safetensors
 """
 
 import json
@@ -21,30 +21,34 @@ LAYER = {
     "mlp.c_proj": "ffn_down",
 }
 
-weights, vocab, merges = (
-    Path(hf_hub_download("openai-community/gpt2", name)) for name in ("model.safetensors", "vocab.json", "merges.txt")
-)
-tensors, ids = load_file(weights), json.loads(vocab.read_bytes())
-out = gguf.GGUFWriter(sys.argv[1], "gpt2")
-out.add_block_count(12)
-out.add_context_length(1024)
-out.add_embedding_length(768)
-out.add_feed_forward_length(3072)
-out.add_head_count(12)
+
+def download(name: str) -> Path:
+    return Path(hf_hub_download(f"openai-community/{sys.argv[1]}", name))
+
+
+config = json.loads(download("config.json").read_bytes())
+tensors = load_file(download("model.safetensors"))
+ids = json.loads(download("vocab.json").read_bytes())
+out = gguf.GGUFWriter(sys.argv[2], "gpt2")
+out.add_block_count(config["n_layer"])
+out.add_context_length(config["n_positions"])
+out.add_embedding_length(config["n_embd"])
+out.add_feed_forward_length(4 * config["n_embd"])
+out.add_head_count(config["n_head"])
 out.add_layer_norm_eps(1e-5)
 out.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
 out.add_tokenizer_model("gpt2")
 out.add_tokenizer_pre("gpt-2")
 out.add_token_list(sorted(ids, key=ids.get))
 out.add_token_types([gguf.TokenType.NORMAL] * 50256 + [gguf.TokenType.CONTROL])
-out.add_token_merges(merges.read_text(encoding="utf-8").rstrip("\n").split("\n")[1:])
+out.add_token_merges(download("merges.txt").read_text(encoding="utf-8").rstrip("\n").split("\n")[1:])
 out.add_bos_token_id(50256)
 out.add_eos_token_id(50256)
 out.add_add_bos_token(False)
 out.add_tensor("token_embd.weight", tensors["wte.weight"].astype(np.float16))
 out.add_tensor("position_embd.weight", tensors["wpe.weight"])
 names = {"ln_f": "output_norm"} | {
-    f"h.{i}.{ours}": f"blk.{i}.{theirs}" for i in range(12) for ours, theirs in LAYER.items()
+    f"h.{i}.{ours}": f"blk.{i}.{theirs}" for i in range(config["n_layer"]) for ours, theirs in LAYER.items()
 }
 for ours, theirs in names.items():
     weight = tensors[ours + ".weight"]

@@ -1,0 +1,1 @@
+"""The comparison with llama.cpp and OpenVINO. docs/performance.md says how to run it."""
