@@ -20,9 +20,11 @@ def assert_overflow_is_contained(backend, table):
     batch = step(
         table, (0, 0, [1, 2, 3, BAD_TOKEN, 6]), (1, 0, [4, 5]), picks=[4, 6, 3, 0, 1, 2, 5], draw=draws([1, 2])
     )
+    batch.wants_residuals = True
     logits = backend.forward(batch).to("cpu", copy=True)
     assert torch.equal(logits[[3, 4, 5, 6, 1]], clean)
     assert logits[[0, 2]].isnan().any(1).all()
+    assert backend.residuals(batch).isfinite().all(1).tolist() == [True, True, True, False, False, True, True]
     spoiled, innocent = backend.draw(batch).tolist()
     assert spoiled == NOT_FINITE
     assert 0 <= innocent < logits.shape[1]

@@ -58,23 +58,24 @@ class PlainBackend(Backend):
             self.network(tokens, ops)
             self._residuals = ops.residuals
             self.overflowed.view(-1).index_copy_(0, ops.entries, ~ops.checksums.isfinite())
-            self.logits[:picks] += self._nan_after_overflow(step)[:, None]
+            self.logits[:picks] += self._nan_after_overflow(step, step.picks)[:, None]
         self.logits[:picks, self.vocab_size :] = -torch.inf
         return self.logits[:picks, : self.vocab_size]
 
-    def _nan_after_overflow(self, step: Step) -> Tensor:
-        """For each pick, NaN if it has attended to an entry whose real keys or values were not finite, or else 0."""
+    def _nan_after_overflow(self, step: Step, rows: Ints) -> Tensor:
+        """For each row, NaN if it has attended to an entry whose real keys or values were not finite, or else 0."""
         upload = self.uploader.upload
-        pages = step.page_table[step.slots[step.picks]]  # [picks, pages in a context]
+        pages = step.page_table[step.slots[rows]]  # [rows, pages in a context]
         overflowed = self.overflowed.index_select(0, upload(pages.ravel())).view(len(pages), pages.shape[1] * PAGE)
-        seen = torch.arange(overflowed.shape[1], device=self.device) <= upload(step.positions[step.picks])[:, None]
+        seen = torch.arange(overflowed.shape[1], device=self.device) <= upload(step.positions[rows])[:, None]
         return torch.where((overflowed & seen).any(1), torch.nan, 0.0)
 
     def logprobs(self, picks: Ints) -> Tensor:
         return self.logits.index_select(0, self.uploader.upload(picks)).log_softmax(1)[:, : self.vocab_size]
 
     def residuals(self, step: Step) -> Tensor:
-        return self._residuals[: len(step.tokens)]
+        rows = np.arange(len(step.tokens), dtype=np.int32)
+        return self._residuals[: len(rows)] + self._nan_after_overflow(step, rows)[:, None]
 
     def draw(self, step: Step) -> Tensor:
         count = len(step.draws)
