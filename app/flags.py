@@ -65,7 +65,7 @@ def parameters_of(options: type[Validated]) -> Iterator[inspect.Parameter]:
 
 def from_flags(options: type[Validated], values: dict[str, Any]) -> Validated:
     for name, field in options.model_fields.items():
-        if get_origin(field.annotation) is dict and values[name] is not None:
+        if any(get_origin(kind) is dict for kind in _members(field.annotation)) and values[name] is not None:
             try:
                 values[name] = json.loads(values[name])
             except ValueError as error:

@@ -43,6 +43,6 @@ def naming_item(index: int, fields: Iterable[str]) -> Iterator[None]:
         raise type(error)(message, error.param) from None
 
 
-def first_sentence(error: Exception) -> str:
+def first_sentence(error: BaseException) -> str:
     """Enough of a library's error to name the cause inside a sentence of ours."""
     return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__

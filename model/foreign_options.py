@@ -5,14 +5,13 @@ from typing import Any
 # Options that are not built here, each with the value that does nothing. Ignoring one would give a wrong answer, so the
 # library and every dialect refuse them.
 NOT_BUILT: dict[str, Any] = {
-    # Beam search, and other searches.
-    **dict.fromkeys(["num_beams", "num_beam_groups", "length_penalty", "num_return_sequences", "guidance_scale"], 1),
+    # Other searches.
+    **dict.fromkeys(["num_beam_groups", "guidance_scale"], 1),
     **dict.fromkeys(["diversity_penalty", "penalty_alpha"], 0),
-    **dict.fromkeys(["use_beam_search", "early_stopping"]),
-    # Constraints.
-    **dict.fromkeys(["grammar", "json_schema", "regex", "choice", "structured_outputs", "structural_tag"]),
-    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "allowed_token_ids"]),
-    **dict.fromkeys(["bad_words", "bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens"]),
+    **dict.fromkeys(["use_beam_search"]),
+    # Other constraints. The OpenAI dialect has `structured_outputs` and `response_format`.
+    **dict.fromkeys(["structured_outputs", "structural_tag"]),
+    **dict.fromkeys(["bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens"]),
     **dict.fromkeys(["sequence_bias", "logits_processors", "forced_eos_token_id", "eos_token_id"]),
     "response_format": {"type": "text"},
     # Other filters and penalties.
@@ -23,7 +22,7 @@ NOT_BUILT: dict[str, Any] = {
     **dict.fromkeys(["max_length", "watermark", "suffix", "prompt_embeds", "adapter_id", "prompt_logprobs"]),
     **dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids", "tools", "functions"]),
 }
-# What transformers, TGI and llama.cpp call options that we have.
+# What transformers, vLLM, TGI and llama.cpp call options that we have.
 OTHER_NAMES = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
@@ -31,4 +30,9 @@ OTHER_NAMES = {
     "stop_strings": "stop",
     "repeat_penalty": "repetition_penalty",
     "n_predict": "max_tokens",
+    "num_return_sequences": "n",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
 }

@@ -3,10 +3,11 @@
 The library, the HTTP dialects, /docs and the command line all read this class. Importing it does not import torch.
 """
 
+import json
 import re
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from model import limits
 from model.foreign_options import NOT_BUILT, OTHER_NAMES
@@ -23,6 +24,16 @@ def _with_integer_keys(biases: Any) -> Any:
     if len(biases) > limits.BIASES:
         raise ValueError(f"it should have at most {limits.BIASES} entries")
     return {int(id) if re.fullmatch(r"-?[0-9]{1,18}", str(id)) else id: bias for id, bias in biases.items()}
+
+
+def _as_schema(schema: Any) -> Any:
+    """A schema may also come as JSON text, or as a Pydantic model."""
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        return schema.model_json_schema()
+    try:
+        return json.loads(schema) if isinstance(schema, str) else schema
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def _no_boolean(count: Any) -> Any:
@@ -42,6 +53,7 @@ Stops = Annotated[
     Stop | Annotated[Items[Stop], Field(max_length=limits.STOPS)],
     expecting(f"a string of 1 to {limits.STOP_LENGTH} characters, or a list of at most {limits.STOPS} of them"),
 ]
+JsonSchema = Annotated[dict[str, Any], BeforeValidator(_as_schema)]
 Biases = Annotated[
     dict[int, Annotated[float, Field(ge=-100, le=100)]],
     BeforeValidator(_with_integer_keys),
@@ -91,10 +103,33 @@ class SamplingParams(Validated):
         default=0.0, description="Taken from a token's logit each time that it is generated."
     )
     no_repeat_ngram_size: Count = Field(default=0, description="No run of this many tokens comes twice. 0 is off.")
+    bad_words: Items[Stop] = Field(
+        default=[], max_length=limits.BAD_WORDS, description="Words and phrases that are never generated."
+    )
+
+    # What the text has to be. At most one of these can be set.
+    allowed_token_ids: Items[int] = Field(default=[], description="Draw only from these token ids.")
+    choice: Annotated[Items[Text], Field(min_length=1)] | None = Field(
+        default=None, description="The text is one of these."
+    )
+    regex: Text | None = Field(default=None, description="The text matches this regular expression.")
+    json_schema: JsonSchema | None = Field(default=None, description="The text is JSON that fits this JSON Schema.")
+    grammar: Text | None = Field(default=None, description="The text follows this grammar, in Lark's syntax or GBNF.")
+
+    # Beam search, which takes the place of drawing.
+    num_beams: int = Field(
+        default=1, ge=1, le=limits.BEAMS, description="Search for the likeliest text with this many beams. 1 is off."
+    )
+    length_penalty: float = Field(
+        default=1.0, ge=-10, le=10, description="A beam's score is divided by its length to this power."
+    )
+    early_stopping: Annotated[Literal["never"] | bool, expecting('true, false or "never"')] = Field(
+        default=False, description="End the search as soon as num_beams texts are finished."
+    )
 
     # How to read the prompt.
     token_healing: bool = Field(
-        default=False, description="Redraw the prompt's last token, as any token that begins with it."
+        default=False, description="Let the model finish the word, or the space, that the prompt ends in."
     )
     truncate_prompt_tokens: int | None = Field(
         default=None,

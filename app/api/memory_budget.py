@@ -15,6 +15,7 @@ PER_ARRIVING_BYTE = 3
 PER_KEPT_BYTE = 10  # of the body, for options that are kept, such as biases and stops
 PER_ECHOED_BYTE = 20  # as JSON, which may take six bytes for one, in several copies
 PER_SEQUENCE = 3_000
+PER_GRAMMAR = 1_000_000  # for each of a request's sequences that can run at once
 PER_PROMPT_TOKEN = 50
 PER_NEW_TOKEN = 300  # with its event, should the client be slow to read
 PER_LOGPROB = 300

@@ -12,9 +12,10 @@ from app.api.context import LARGE, context_of, in_thread_if_large
 from app.api.encoding import DONE
 from app.api.engine_client import AsyncGeneration, ClientLeftError
 from app.api.errors import error_json
-from app.api.memory_budget import PER_KEPT_BYTE, bytes_to_generate
+from app.api.memory_budget import PER_GRAMMAR, PER_KEPT_BYTE, bytes_to_generate
 from model.engine import request as engine
 from model.engine.client import Generation, News
+from model.engine.grammars import constraint_of
 from model.engine.prepare import prepare, size_of
 from model.errors import UserError
 from model.sampling_params import SamplingParams
@@ -59,7 +60,10 @@ async def prepare_request(
         tenant=context.tenant,
         start_tokens=start_tokens,
     )
-    return await in_thread_if_large(request, sum(map(len, prompts)), work)
+    size = sum(map(len, prompts)) + context.body_bytes // 16
+    if constraint_of(params) or params.bad_words:  # a short pattern can take long to check
+        size += LARGE
+    return await in_thread_if_large(request, size, work)
 
 
 class GenerationResponse(Response):
@@ -72,8 +76,10 @@ class GenerationResponse(Response):
         self.streamed = streamed
         self.background = None
         self.size = size_of(prepared, self.context.model)
+        running = min(self.size.sequences, self.context.model.max_batch)
+        grammars = PER_GRAMMAR * running if prepared.grammar else 0
         self.context.reserve(
-            bytes_to_generate(self.size) + formatter.held_bytes + PER_KEPT_BYTE * self.context.body_bytes
+            grammars + bytes_to_generate(self.size) + formatter.held_bytes + PER_KEPT_BYTE * self.context.body_bytes
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

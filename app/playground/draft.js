@@ -4,6 +4,7 @@
 import { call, stream } from "./api.js";
 
 const ALTERNATIVES = 5;
+const MOST_HEALED = 8; // the server's limit
 const BROKEN = "\ufffd"; // the server's spelling of bytes that are not a whole character
 const LONGEST_TAIL = 3; // the bytes of a character, after its first
 
@@ -23,7 +24,8 @@ export class Draft {
   lead = ""; // the prompt, as it is shown
   leadIds = [];
   tokens = []; // the server's events; `text` is what each adds to the page
-  healed = null; // the prompt's last token, while the model has yet to draw it again
+  tail = null; // the prompt's last tokens, until the model has drawn again those that the server heals
+  healed = []; // the ones that it has yet to draw
   // Of the latest request:
   request = null;
   written = 0;
@@ -44,9 +46,10 @@ export class Draft {
     // The server starts an empty prompt from the end-of-text token.
     const prompt = text || ((await call("tokenizer_info", undefined, signal)).eos_token ?? "");
     const { tokens: ids, token_strs: texts } = await call("tokenize", { prompt, return_token_strs: true }, signal);
-    const last = { token_id: ids.at(-1), token: texts.at(-1) };
-    const heals = healing && ids.length > 1 && /[\s\p{L}\p{N}]$/u.test(last.token) && !isPartial(last);
-    return new Draft(model, text, { lead: text, leadIds: ids, healed: heals ? last : null });
+    const tail = ids.map((token_id, index) => ({ token_id, token: texts[index] })).slice(-MOST_HEALED);
+    const last = tail.at(-1) ?? { token: "" };
+    const heals = healing && ids.length > 1 && /[\s\p{L}\p{N}]$/u.test(last.token) && !tail.some(isPartial);
+    return new Draft(model, text, { lead: text, leadIds: ids, tail: heals ? tail : null });
   }
 
   get text() {
@@ -55,12 +58,12 @@ export class Draft {
 
   /** A copy that keeps this many tokens. */
   cut(count = this.tokens.length) {
-    const { lead, leadIds, healed } = this;
+    const { lead, leadIds, tail } = this;
     const tokens = this.tokens.slice(0, count).map((token) => ({ ...token }));
     if (count) tokens.at(-1).text = withoutBrokenEnd(tokens.at(-1).text); // the next token may complete it
     const ids = [...leadIds, ...tokens.map((token) => token.token_id)];
     const untouched = !this.written && !count;
-    return new Draft(this.model, untouched ? this.prompt : ids, { lead, leadIds, healed, tokens });
+    return new Draft(this.model, untouched ? this.prompt : ids, { lead, leadIds, tail, tokens });
   }
 
   /** A copy that ends with `alternative` in place of the token at `index`. */
@@ -74,7 +77,7 @@ export class Draft {
   async write(options, signal, onChange) {
     const length = this.leadIds.length + this.tokens.length;
     this.request = { prompt: this.prompt, ...options };
-    if (this.healed) this.request.token_healing = true;
+    if (this.tail) this.request.token_healing = true;
     if (length + options.max_tokens > this.model.max_total_tokens) this.request.sliding_window = true;
     onChange();
 
@@ -98,12 +101,15 @@ export class Draft {
     else if (isPartial(event) && nearSeam) text = await this.#spell(event, signal);
     else if (!isPartial(event) && !text.endsWith(event.token)) text = event.token; // special, healed or picked
 
+    if (event.healed_tokens) this.healed = this.tail.slice(-event.healed_tokens);
     const { healed } = this;
-    this.healed = null;
-    if (healed?.token_id === event.token_id) return; // drawn again as it was, so it stays in the prompt
-    if (healed) {
-      this.lead = this.lead.slice(0, -healed.token.length);
-      this.leadIds = this.leadIds.slice(0, -1);
+    const staysInPrompt = healed[0]?.token_id === event.token_id; // drawn again as it was
+    this.healed = staysInPrompt ? healed.slice(1) : [];
+    if (!this.healed.length) this.tail = null;
+    if (staysInPrompt) return;
+    if (healed.length) {
+      this.lead = this.lead.slice(0, -healed.map((token) => token.token).join("").length);
+      this.leadIds = this.leadIds.slice(0, -healed.length);
     }
     this.tokens.push({ ...event, text });
   }

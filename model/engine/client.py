@@ -10,7 +10,7 @@ from msgspec import Struct
 from model.engine.completion import Completion
 from model.engine.model_info import ModelInfo
 from model.engine.request import Cancel, Request, StepOutput
-from model.errors import NotFiniteError, UserError
+from model.errors import NotFiniteError, ParameterError, UserError
 
 News = list[tuple[Completion, range]]  # completions that have grown or finished, with their new tokens' positions
 
@@ -178,6 +178,9 @@ class EngineClient(ABC, Generic[GenerationType]):
         for id, result in output.measured:
             if measurement := self.measurements.pop(id, None):
                 measurement.take(id, result)
+        for id, cause in output.errors:
+            if id in routes:
+                routes[id][0].fail(ParameterError(f"The constraint cannot be followed: {cause}."))
         for id in output.refused:
             if id in routes:
                 routes[id][0].fail(QueueFullError())

@@ -8,6 +8,7 @@ from model.engine.model_info import ModelInfo
 from model.engine.request import Ending, Logprobs, Request
 
 Finish = Literal["length", "eos", "stop"]
+FINISHES: dict[Ending, Finish] = {"length": "length", "eos": "eos", "complete": "stop"}
 
 
 class Completion:
@@ -24,6 +25,8 @@ class Completion:
         self._prompt_logprobs_due = len(self.prompt.tokens) - self.prompt.score_from if scored else 0
         self._detokenizer = Detokenizer(stops, self.params.include_stop_str_in_output)
         self._decode = model.decode_stream(self.prompt.tokens)
+        self._healed = b"".join(model.pieces[token] for token in self.prompt.healed)  # until it has come again
+        self._redrawn = b""
         # From the engine.
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []
@@ -74,8 +77,8 @@ class Completion:
                 or (position == last and self.ending == "eos")
             )
             piece = b"" if is_hidden else self._decode(token)
-            if self.prompt.healed and not position:  # the prompt has these bytes, and any space before them
-                _, _, piece = piece.partition(self.prompt.healed)
+            if self._healed:
+                piece = self._without_healed(piece, position)
             self.pieces.append(piece)
             is_last = is_stop_token or position == last
             self.texts.append(self._detokenizer.feed(piece, is_last, may_stop=position + 1 >= params.min_tokens))
@@ -85,5 +88,13 @@ class Completion:
                 self.finish = "stop"
                 return range(first, position + 1)
         if self.ending:
-            self.finish = "eos" if self.ending == "eos" else "length"
+            self.finish = FINISHES[self.ending]
         return range(first, len(self.texts))
+
+    def _without_healed(self, piece: bytes, position: int) -> bytes:
+        """The prompt has the healed bytes already, and any space that the tokenizer puts before them."""
+        self._redrawn += piece
+        _, found, rest = self._redrawn.partition(self._healed)
+        if found or position + 1 == len(self.prompt.healed):
+            self._healed = b""
+        return rest

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +13,14 @@ from model.backends.base import Backend
 from model.backends.staging import Staging
 from model.backends.step import PAGE, Ints
 from model.engine import stats as metrics
+from model.engine.beams import BeamSearches, Candidates
+from model.engine.grammar_compiler import GrammarCompiler
 from model.engine.logits_processors import LogitsProcessors
 from model.engine.logprobs import StepLogprobs
 from model.engine.measures import Measurer, StepMeasures, result_of
 from model.engine.model_info import ModelInfo
 from model.engine.planner import Planner, StepPlan, StepResult
-from model.engine.request import Request, StepOutput
+from model.engine.request import Ending, Request, StepOutput
 from model.engine.scheduler import Scheduler
 from model.engine.sequence import Sequence, sequences_of
 from model.engine.stats import Stats
@@ -31,6 +33,7 @@ class PendingStep(NamedTuple):
     drawn: Ints
     logprobs: StepLogprobs | None
     measures: StepMeasures | None
+    candidates: list[Candidates]
     staging: Staging
 
 
@@ -55,6 +58,8 @@ class Engine:
         self.planner = Planner(scheduler, model.end_ids, backend.spare_rows, backend.fixed_cost_rows)
         self.processors = LogitsProcessors(self.slots, model)
         self.measurer = Measurer(backend, self.slots, model, last_norm)
+        self.beams = BeamSearches(scheduler, model)
+        self.compiler = GrammarCompiler(model)
         self.stats = stats or Stats(metrics.ENGINE_METRICS)
         self.stats.set(metrics.CACHE_TOKENS, scheduler.capacity.pages * PAGE)
         self.sequences: dict[tuple[int, int], Sequence] = {}  # waiting or running, by client and id
@@ -65,28 +70,47 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.sequences or self.pending or self.outputs)
+        return bool(self.sequences or self.pending or self.outputs or self.compiler.waiting or self.beams.rounds)
 
     def submit(self, client: int, request: Request, max_queue: int = sys.maxsize) -> None:
-        if len(self.scheduler.queue) >= max_queue:
+        if len(self.scheduler.queue) + len(self.compiler.waiting) >= max_queue:
             self.outputs[client].refused.append(request.id)
-            return
+        elif request.grammar:
+            self.compiler.add(client, request)
+        else:
+            self._enqueue(client, request)
+
+    def _enqueue(self, client: int, request: Request, compiled_grammar: Any = None) -> None:
         context = self.model.context
         for sequence in sequences_of(client, request, context):
             tokens, score_from = sequence.window
-            if score_from or sequence.final_position(context) >= len(tokens):
+            sequence.compiled_grammar = compiled_grammar
+            if not score_from and sequence.final_position(context) < len(tokens):  # nothing to score or to draw
+                self.outputs[client].endings.append((sequence.id, "length"))
+            elif request.params.num_beams == 1:
                 self.sequences[client, sequence.id] = sequence
                 self.scheduler.queue.add(sequence)
-            else:  # nothing to score, and nothing to draw
-                self.outputs[client].endings.append((sequence.id, "length"))
+            elif sequence.leader is None:  # one search finds all of a prompt's choices
+                self.beams.start(sequence)
+
+    def _enqueue_compiled(self) -> None:
+        is_idle = not (self.sequences or self.pending or self.beams.rounds)
+        for client, request, compiled in self.compiler.take_ready(may_wait=is_idle):
+            if isinstance(compiled, str):
+                self.outputs[client].errors.append((request.id, compiled))
+            else:
+                self._enqueue(client, request, compiled)
 
     def cancel(self, client: int, ids: list[int] | None = None) -> None:
         """Without ids, all of the client's sequences. Some may have ended already."""
         if ids is None:
-            ids = [id for whose, id in self.sequences if whose == client]
+            ids = [id for whose, id in (*self.sequences, *self.compiler.waiting, *self.beams.rounds) if whose == client]
         for id in ids:
             if sequence := self.sequences.pop((client, id), None):
                 self.scheduler.release(sequence)
+            else:
+                self.compiler.cancel((client, id))
+                self.beams.cancel((client, id))
         self._publish_load()
 
     def step(self) -> dict[int, StepOutput]:
@@ -96,6 +120,8 @@ class Engine:
         previous one's tokens, while the device computes.
         """
         started = time.monotonic()
+        if self.compiler.waiting:
+            self._enqueue_compiled()
         self._admit()
         if plan := self.planner.plan():
             self.stats.set(metrics.CURRENT_STEP, len(plan.step.tokens))
@@ -123,6 +149,8 @@ class Engine:
             if copy:
                 self.backend.copy_page(copy.source, copy.target)
             self.processors.start(slot, sequence)
+            if sequence.is_beam:
+                self.beams.keep_past(sequence)
             if sequence.admitted_at is None:
                 sequence.admitted_at = time.monotonic()
                 self.stats.observe(metrics.QUEUE_TIME, sequence.admitted_at - sequence.queued_at)
@@ -135,7 +163,8 @@ class Engine:
         staging = self.stagings[0]
         logprobs = None
         measures = None
-        if step.draws and not (self.slots.edited or self.slots.scored or self.slots.measured):
+        candidates = []
+        if step.draws and not self.slots.needs_logits:
             drawn = self.backend.forward_and_draw(step)
         else:
             step.wants_residuals = self.measurer.wants_every_row()
@@ -144,26 +173,36 @@ class Engine:
                 measures = self.measurer.measure(plan, logits, staging)
             if StepLogprobs.are_wanted(plan, self.slots):
                 logprobs = StepLogprobs(self.backend, plan, self.slots)
+            beam_picks = self.beams.to_logprobs(plan, logits, self.backend, staging) if self.slots.beams else []
             if step.draws and self.slots.edited:
                 self._settle()  # the processors need the previous step's tokens
                 self.processors.apply(logits, plan, staging)
+            if beam_picks:
+                candidates = self.beams.find_candidates(plan, beam_picks, logits, staging)
             drawn = self.backend.draw(step) if step.draws else logits.new_empty(0, dtype=torch.int32)
             if logprobs:
                 logprobs.complete(drawn, staging)
         on_host = staging.download(drawn)
         staging.mark()
-        return PendingStep(plan, on_host, logprobs, measures, staging)
+        return PendingStep(plan, on_host, logprobs, measures, candidates, staging)
 
     def _settle(self) -> None:
         """Waits for the pending step, if there is one, and takes its results."""
         if self.pending is None:
             return
-        plan, drawn, logprobs, measures, staging = self.pending
+        plan, drawn, logprobs, measures, candidates, staging = self.pending
         self.pending = None
         staging.wait()
+        is_edited = bool(self.slots.edited)  # settling releases the sequences that end
+        constrained = [self.slots.running[slot] for slot in self.slots.constrained]
+        beam_slots = list(self.slots.beams)
         result = self.planner.settle(plan, drawn, logprobs.broken_picks() if logprobs else ())
-        if self.slots.edited:
+        if beam_slots:
+            result = self.beams.settle(result, beam_slots, candidates, self.outputs)
+        if is_edited:
             self.processors.update(result.slots, result.tokens, plan.speculative)
+        if constrained:
+            result = result._replace(endings=self._end_complete_texts(constrained, dict(result.endings)))
         self._output_tokens(result)
         if logprobs:
             self._output_logprobs(plan, result, logprobs)
@@ -176,6 +215,24 @@ class Engine:
             else:
                 self.outputs[sequence.client].endings.append((sequence.id, ending))
         self._time_tokens(plan, len(result.tokens))
+
+    def _end_complete_texts(
+        self, sequences: list[Sequence], endings: dict[Sequence, Ending]
+    ) -> list[tuple[Sequence, Ending]]:
+        """Adds to `endings` the sequences whose grammars allow nothing more, and fails those that are stuck."""
+        for sequence in sequences:
+            constraint = sequence.constraint
+            if not (constraint and (constraint.done or constraint.error)) or endings.get(sequence) == "eos":
+                continue
+            if sequence not in endings:
+                self.scheduler.release(sequence)
+            if constraint.error:
+                endings.pop(sequence, None)
+                del self.sequences[sequence.client, sequence.id]
+                self.outputs[sequence.client].errors.append((sequence.id, constraint.error))
+            else:
+                endings[sequence] = "complete"
+        return list(endings.items())
 
     def _output_tokens(self, result: StepResult) -> None:
         clients = self.slots.clients[result.slots]

@@ -1,5 +1,6 @@
 """What a client has to know about the engine's model: its limits, and the way between text and token ids."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from functools import cached_property
 
@@ -69,6 +70,18 @@ class ModelInfo(Struct, kw_only=True, dict=True):
     def piece_values(self) -> list[tuple[int, ...]]:
         """Each token's bytes as numbers, which JSON can hold."""
         return [tuple(piece) for piece in self.pieces]
+
+    @cached_property
+    def _sorted_pieces(self) -> tuple[list[bytes], list[int]]:
+        """Every token's bytes in order, and their ids. A special token spells nothing."""
+        ids = sorted(set(range(self.vocab_size)) - self.special_ids, key=self.pieces.__getitem__)
+        return [self.pieces[id] for id in ids], ids
+
+    def tokens_beginning_with(self, tokens: list[int]) -> list[int]:
+        """Those whose bytes begin with the bytes of all of these."""
+        start = b"".join(self.pieces[token] for token in tokens)
+        pieces, ids = self._sorted_pieces
+        return ids[bisect_left(pieces, start) : bisect_right(pieces, start, key=lambda piece: piece[: len(start)])]
 
     @property
     def start_ids(self) -> list[int]:

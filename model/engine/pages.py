@@ -75,6 +75,11 @@ class Pages:
                     self.page_of[key] = page
                     self.keys_of.setdefault(page, []).append(key)
 
+    def keep_more(self, count: int) -> None:
+        """Changes how many idle pages are kept."""
+        self.most_idle += count
+        self._forget_oldest(len(self.idle) - self.most_idle)
+
     def forget(self, pages: list[int]) -> None:
         """No later prompt will reuse these pages."""
         for page in pages:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from model import limits
+from model.engine.grammars import CONSTRAINTS, constraint_of, grammar_of
 from model.engine.model_info import ModelInfo
 from model.engine.request import Prompt, Request
 from model.engine.windows import kept_length, sliding_length
@@ -28,8 +29,13 @@ def prepare(
     model.require_language_model("generate text")
     params = _with_defaults(params, model)
     _check_combinations(params, len(prompts), streamed)
+    _check_exclusions(params)
     _check_against_model(params, model)
     request = Request(prompts=[], params=_resolve(params, model), tenant=tenant + params.cache_salt.encode())
+    if constraint := constraint_of(params):
+        model.require_tokenizer(constraint)
+        request.grammar = grammar_of(params, constraint)
+    request.bad_token_runs = _bad_token_runs(params.bad_words, model)
     for index, prompt in enumerate(prompts):
         with naming_prompt(index, len(prompts)):
             start = model.start_ids if start_tokens and isinstance(prompt, str) else []
@@ -82,6 +88,32 @@ def _check_combinations(params: SamplingParams, prompts: int, streamed: bool) ->
         raise ParameterError("`truncate_prompt_tokens` cannot be 0.", "truncate_prompt_tokens")
 
 
+def _check_exclusions(params: SamplingParams) -> None:
+    """Refuses options that could not both be kept to."""
+    constraint = constraint_of(params)
+    excluded: dict[str, list[str]] = {}
+    if constraint:  # a text that was cut at a stop would not conform
+        excluded[constraint] = ["allowed_token_ids", "token_healing", "stop", "stop_token_ids"]
+    if params.allowed_token_ids:
+        excluded["allowed_token_ids"] = ["token_healing"]
+    if params.num_beams > 1:
+        excluded["num_beams"] = [*CONSTRAINTS, "token_healing", "stop", "sliding_window", "logprobs"]
+        if not (params.best_of or params.n) == params.n <= params.num_beams:
+            raise ParameterError("`n` cannot be more than `num_beams`, and `best_of` does not go with it.", "num_beams")
+    for name, others in excluded.items():
+        for other in others:
+            value = getattr(params, other)
+            if value is not None and value is not False and value != []:
+                raise ParameterError(f"`{name}` and `{other}` cannot be used together.", name)
+
+
+def _bad_token_runs(words: list[str], model: ModelInfo) -> list[list[int]]:
+    """A word has other tokens at the start of a line than after a space."""
+    spellings = dict.fromkeys(space + word.lstrip(" ") for word in words for space in ("", " "))
+    runs = (model.encode(spelling, "bad_words") for spelling in spellings)
+    return [run for run in runs if run]
+
+
 def _check_against_model(params: SamplingParams, model: ModelInfo) -> None:
     if params.stop:
         model.require_tokenizer("stop")
@@ -89,11 +121,18 @@ def _check_against_model(params: SamplingParams, model: ModelInfo) -> None:
         model.require_tokenizer("token_healing")
     model.check_ids(list(params.logit_bias), "logit_bias")
     model.check_ids(params.stop_token_ids, "stop_token_ids")
+    model.check_ids(params.allowed_token_ids, "allowed_token_ids")
+    if len(params.allowed_token_ids) > model.vocab_size:
+        raise ParameterError("`allowed_token_ids` has more entries than there are tokens.", "allowed_token_ids")
 
 
 def _resolve(params: SamplingParams, model: ModelInfo) -> SamplingParams:
     """Fills in the seed, and cuts numbers down to the most that can make a difference."""
     values = params.given()
+    for name in (*CONSTRAINTS, "bad_words"):  # the request holds these in another form
+        values.pop(name, None)
+    if params.num_beams > 1:  # its draws are not used, and these cost the least
+        values["temperature"] = 0.0
     if params.seed == RANDOM_SEED:
         values["seed"] = secrets.randbits(32)
     if not params.sliding_window:
@@ -140,16 +179,27 @@ def _fit(ids: list[int], params: SamplingParams, context: int) -> list[int]:
 def _to_prompt(ids: list[int], added: int, params: SamplingParams, model: ModelInfo) -> Prompt:
     """The first `added` ids are start tokens. An empty prompt starts from the end-of-text token."""
     start = model.tokenizer.eos_id if model.tokenizer else None
-    healed = b""
-    may_heal = params.token_healing and len(ids) > added and ids[-1] not in model.special_ids
-    if may_heal and (len(ids) > 1 or start is not None):
-        healed = model.pieces[ids[-1]]
-        ids = ids[:-1]
+    fewest_kept = max(added, 1 if start is None else 0)
+    healed = _unfinished_word(ids[fewest_kept:], model) if params.token_healing else []
+    ids = ids[: len(ids) - len(healed)]
     if ids:
         return Prompt(ids, added, healed)
     if start is None:
         raise ParameterError("`prompt` is empty, and this model has no end-of-text token to start from.", "prompt")
     return Prompt([start], added=1, healed=healed)
+
+
+def _unfinished_word(ids: list[int], model: ModelInfo) -> list[int]:
+    """The tokens to draw again: the last, and as many more of its word as a single token could stand for."""
+    if not ids or ids[-1] in model.special_ids:
+        return []
+    count = 1
+    for longer in range(2, min(len(ids), limits.HEALED_TOKENS) + 1):
+        if ids[-longer] in model.special_ids or model.texts[ids[-longer + 1]][:1].isspace():
+            break
+        if model.tokens_beginning_with(ids[-longer:]):
+            count = longer
+    return ids[-count:]
 
 
 class RequestSize(NamedTuple):
@@ -168,7 +218,7 @@ def size_of(request: Request, model: ModelInfo) -> RequestSize:
     for prompt in request.prompts:
         room = params.max_tokens if params.sliding_window else model.context - len(prompt.tokens)
         read += len(prompt.tokens)
-        written += request.samples * min(params.max_tokens, room)
+        written += request.width * min(params.max_tokens, room)
         if params.echo:
             echoed += request.samples * sum(len(model.pieces[token]) for token in prompt.tokens)
     entries = 0
@@ -176,7 +226,7 @@ def size_of(request: Request, model: ModelInfo) -> RequestSize:
         entries += written * (1 + request.logprobs)
     if request.prompt_logprobs is not None:
         entries += request.samples * read * (1 + request.prompt_logprobs)
-    return RequestSize(len(request.prompts) * request.samples, read, written, entries, echoed)
+    return RequestSize(len(request.prompts) * request.width, read, written, entries, echoed)
 
 
 def _check_size(size: RequestSize) -> None:

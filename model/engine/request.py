@@ -19,7 +19,7 @@ SCORE_COLUMNS = {
 class Prompt(Struct, omit_defaults=True):
     tokens: list[int]  # what the engine reads
     added: int = 0  # how many of the first tokens are start tokens, which the user did not write
-    healed: bytes = b""  # what token healing took off the end: the first new token has to begin with it
+    healed: list[int] = []  # the tokens that healing took off the end: the new text has to begin with theirs
     score_from: int = 1  # the first position whose log-probability is wanted, if the prompt's are
 
 
@@ -30,6 +30,8 @@ class Request(Struct, tag=True, kw_only=True):
     prompts: list[Prompt]
     params: SamplingParams
     prompt_tokens: int = 0  # as reported in the usage
+    grammar: str | None = None  # llguidance's form of whichever constraint was asked for
+    bad_token_runs: list[list[int]] = []  # `bad_words`, tokenized
     tenant: bytes = b""  # only requests of the same tenant share cached prefixes
     measure: Measure | None = None
 
@@ -37,6 +39,11 @@ class Request(Struct, tag=True, kw_only=True):
     def samples(self) -> int:
         """The continuations to draw for each prompt."""
         return self.params.best_of or self.params.n
+
+    @property
+    def width(self) -> int:
+        """The sequences that run for each prompt."""
+        return max(self.samples, self.params.num_beams)
 
     @property
     def logprobs(self) -> int | None:
@@ -63,7 +70,7 @@ class Logprobs(Struct, array_like=True, gc=False):
     top_logprobs: list[float]
 
 
-Ending = Literal["length", "eos", "not_finite"]
+Ending = Literal["length", "eos", "complete", "not_finite"]  # "complete": its grammar allows nothing more
 
 
 class StepOutput(Struct, omit_defaults=True):
@@ -75,4 +82,5 @@ class StepOutput(Struct, omit_defaults=True):
     prompt_logprobs: list[tuple[int, Logprobs]] = []
     endings: list[tuple[int, Ending]] = []  # they come after the tokens
     measured: list[tuple[int, bytes]] = []  # all that a measuring sequence puts out, in place of an ending
+    errors: list[tuple[int, str]] = []  # why a sequence's grammar cannot be followed
     refused: list[int] = []  # the ids of requests that found the queue full

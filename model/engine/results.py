@@ -34,6 +34,7 @@ class Choice(Struct, omit_defaults=True, repr_omit_defaults=True):
     finish_reason: str | None
     logprobs: list[ScoredToken] | None = None
     prompt_logprobs: list[ScoredToken] | None = None
+    healed_tokens: int = 0  # how many of the prompt's last tokens `token_ids` take the place of
 
 
 class Result(Choice, kw_only=True):
@@ -46,7 +47,7 @@ class Result(Choice, kw_only=True):
     @property
     def choices(self) -> list[Choice]:
         """All `n` continuations."""
-        first = Choice(self.text, self.token_ids, self.finish_reason, self.logprobs, self.prompt_logprobs)
+        first = Choice(*(getattr(self, name) for name in Choice.__struct_fields__))
         return [first, *self.others]
 
     def as_reply(self) -> "Result | dict[str, Any]":
@@ -67,6 +68,7 @@ class Event(Struct, omit_defaults=True, repr_omit_defaults=True, gc=False):
     logprob: float | None = None
     top_logprobs: list[Alternative] | None = None
     prompt_logprobs: list[ScoredToken] | None = None  # with `echo` too, in a choice's first event
+    healed_tokens: int = 0  # with `token_healing`, in a choice's first event
     # In a choice's last event.
     finish_reason: str | None = None
     seed: int | None = None
@@ -93,6 +95,7 @@ def _scored_prompt(completion: Completion) -> list[ScoredToken] | None:
 def _choice_of(completion: Completion) -> Choice:
     text = completion.prompt_text + completion.text if completion.params.echo else completion.text
     choice = Choice(text, completion.tokens, completion.finish_reason, prompt_logprobs=_scored_prompt(completion))
+    choice.healed_tokens = len(completion.prompt.healed)
     if completion.params.logprobs is not None:
         pairs = zip(completion.tokens, completion.logprobs, strict=True)
         choice.logprobs = [_scored(completion.model, token, logprobs) for token, logprobs in pairs]
@@ -128,6 +131,8 @@ def _completion_events(completion: Completion, new: range) -> list[Event]:
             event.logprob = scored.logprob
             event.top_logprobs = scored.top_logprobs
     events = events or [Event("", None, index)]
+    if new.start == 0:
+        events[0].healed_tokens = len(completion.prompt.healed)
     if params.echo and new.start == 0:
         events[0].text = completion.prompt_text + events[0].text
         events[0].prompt_logprobs = _scored_prompt(completion)

@@ -5,15 +5,19 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from model.backends.step import PAGE, Ints
+from model.engine.constraints import Constraint
 from model.engine.request import Prompt, Request
 from model.engine.windows import kept_length, scoring_spans, sliding_length
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 PROMPT_TOKENS_PER_DRAW = 4  # about this many tokens of a prompt take as long to read as one new token takes to draw
 
@@ -32,7 +36,7 @@ class Sequence:
     request: Request  # without its prompts
     window: Window
     later_windows: list[Window]  # a long prompt is scored in several, and tokens are drawn only after the last
-    healed: bytes
+    healed: list[int]  # the tokens whose text it has yet to draw again
     key: int  # the random bits of its seed and its number among the samples
     leader: "Sequence | None"  # the first sample of the same prompt
     work: int  # an estimate for its whole request, in drawn tokens
@@ -41,6 +45,9 @@ class Sequence:
     generated: int = 0  # tokens drawn before this window was made
     dropped: int = 0  # tokens that have slid out of the window
     preempted: bool = False  # since it last ran
+    is_beam: bool = False  # it draws nothing, and only finds the likeliest next tokens
+    compiled_grammar: "LLMatcher | None" = None
+    constraint: Constraint | None = None  # its progress through that, from its first admission on
     slot: int | None = None
     pages: list[int] = field(default_factory=list)
     # In a request that measures.
@@ -57,11 +64,15 @@ class Sequence:
     @property
     def worth_caching(self) -> Ints:
         """Of its window. Texts that are measured would only push the contexts that they share out of the cache."""
+        if self.is_beam:  # the next round goes on from its last token
+            return self.window.tokens
         return self.reusable if self.request.measure else self.window.tokens[:-1]
 
     @property
     def remaining(self) -> int:
         """The tokens still to draw after this window."""
+        if self.is_beam:
+            return 1
         return 0 if self.later_windows else self.request.params.max_tokens - self.generated
 
     def final_position(self, context: int) -> int:
@@ -73,10 +84,11 @@ class Sequence:
 
     def resume_from(self, tokens: Ints, keep: int) -> None:
         """`tokens` are its window and those drawn since. The newest `keep` of them become its next window."""
-        self.generated += len(tokens) - len(self.window.tokens)
+        drawn = tokens[len(self.window.tokens) :].tolist()
+        self.generated += len(drawn)
         self.dropped += len(tokens) - keep
         self.window = Window(tokens[-keep:].copy())
-        self.healed = b""
+        self.healed = self.healed[len(drawn) :] if self.healed[: len(drawn)] == drawn else []
         self.leader = None
 
 
@@ -85,15 +97,16 @@ def sequences_of(client: int, request: Request, context: int) -> Iterator[Sequen
     prompts = request.prompts
     request = replace(request, prompts=[])  # arrays are smaller
     read = sum(len(prompt.tokens) for prompt in prompts)
-    work = 1 + read // PROMPT_TOKENS_PER_DRAW + len(prompts) * request.samples * request.params.max_tokens
+    written = len(prompts) * request.width * request.params.max_tokens
+    work = 1 + read // PROMPT_TOKENS_PER_DRAW + written
     now = time.monotonic()
     if request.measure:
         yield from _measuring_sequences(client, request, prompts, work, context)
         return
-    drawn_before: Counter[tuple[bytes, bytes]] = Counter()
+    drawn_before: Counter[tuple[bytes, tuple[int, ...]]] = Counter()
     for number, prompt in enumerate(prompts):
         tokens = np.array(prompt.tokens, np.int32)
-        text = (tokens.tobytes(), prompt.healed)
+        text = (tokens.tobytes(), tuple(prompt.healed))
         leader = None
         for sample in range(request.samples):
             scored = request.prompt_logprobs is not None and leader is None
@@ -137,7 +150,7 @@ def _measuring_sequences(
             request=request,
             window=Window(tokens, len(tokens) - 1 if request.measure == "mean" else prompt.score_from),
             later_windows=[],
-            healed=b"",
+            healed=[],
             key=0,
             leader=None,
             work=work,

@@ -23,6 +23,8 @@ class Slots:
         self.scored: set[int] = set()  # the slots that want log-probabilities
         self.edited: set[int] = set()  # the slots that have a logits processor at work
         self.measured: dict[int, Sequence] = {}  # by slot, those of requests that measure
+        self.constrained: set[int] = set()  # the slots that follow a grammar
+        self.beams: dict[int, Sequence] = {}  # by slot, the sequences of beam searches
 
         self.tokens = np.zeros((count, context + 1), np.int32)  # the last is for a measured row to predict
         self.page_table = np.zeros((count, pages_for(context)), np.int32)
@@ -38,9 +40,18 @@ class Slots:
         self.alternatives = np.zeros(count, np.int32)  # for each drawn token's log-probability, or NOT_SCORED
         self.sampling = Draws.greedy(count)
 
+    @property
+    def needs_logits(self) -> bool:
+        """Whether any sequence reads or changes the logits before the draw."""
+        return bool(self.edited or self.scored or self.measured or self.beams)
+
     def assign(self, sequence: Sequence, computed: int, final: int) -> int:
         slot = self.free.pop()
         self.running[slot] = sequence
+        if sequence.compiled_grammar:
+            self.constrained.add(slot)
+        if sequence.is_beam:
+            self.beams[slot] = sequence
         tokens = sequence.window.tokens
         self.tokens[slot, : len(tokens)] = tokens
         self.page_table[slot, : len(sequence.pages)] = sequence.pages
@@ -80,6 +91,8 @@ class Slots:
         self.scored.discard(slot)
         self.edited.discard(slot)
         self.measured.pop(slot, None)
+        self.constrained.discard(slot)
+        self.beams.pop(slot, None)
         self.free.append(slot)
 
     def gaps(self) -> Indices:

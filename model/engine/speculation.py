@@ -72,13 +72,18 @@ def add_guesses(table: Slots, slots: Indices, budget: GuessBudget) -> Indices | 
     elif spare > 0:
         least_chance = SPARE_CHANCE
         share = spare
+    elif table.constrained and budget.spare_rows:
+        least_chance = 1
+        share = 0
     else:
         return None
     counts = np.zeros_like(slots)
     rows_left = budget.most_rows - streams
     rows = zip(slots.tolist(), table.known[slots].tolist(), table.final[slots].tolist(), strict=True)
     for index, (slot, known, final) in enumerate(rows):
-        guesses = guess(table.tokens[slot, :known], min(share, final - known, rows_left), least_chance)
+        guesses = guess(table.tokens[slot, :known], min(share, final - known, rows_left), least_chance).tolist()
+        if constraint := table.running[slot].constraint:  # the tokens that it forces are always worth a row
+            guesses = constraint.guesses(guesses, most=min(final - known, rows_left))
         if count := len(guesses):
             table.tokens[slot, known : known + count] = guesses
             counts[index] = count

@@ -18,12 +18,13 @@ class WaitingQueue:
         """In requests."""
         return len(self._requests)
 
-    def add(self, sequence: Sequence, first: bool = False) -> None:
+    def add(self, sequence: Sequence, first: bool = False, first_of_request: bool = False) -> None:
         key = (sequence.client, sequence.request.id)
         self._requests.setdefault(key, OrderedDict())[sequence] = None
         self._work[key] = sequence.work
         if first:
             self._requests.move_to_end(key, last=False)
+        if first or first_of_request:
             self._requests[key].move_to_end(sequence, last=False)
 
     def first(self) -> Sequence:

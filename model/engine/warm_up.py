@@ -9,6 +9,7 @@ from model import limits
 from model.backends.base import Backend
 from model.backends.staging import Staging
 from model.backends.step import Capacity, Draws, Step
+from model.engine.constraints import bitmask_of
 from model.engine.logits_processors.edits import LogitEdits
 from model.engine.logprobs import StepLogprobs
 from model.engine.planner import StepPlan
@@ -43,6 +44,6 @@ def _edit_everything(edits: LogitEdits, capacity: Capacity, context: int) -> Non
     tokens = np.tile(np.arange(min(context, capacity.vocab_size), dtype=np.int32), (capacity.slots, 1))
     edits.add(rows, tokens, np.zeros(tokens.shape, np.float32))
     edits.penalize(rows, tokens, np.ones(tokens.shape, np.float32))
-    edits.allow_only(0, np.arange(capacity.vocab_size, dtype=np.int32))
+    edits.allow_only(rows, [bitmask_of(slice(None), capacity.vocab_size)] * len(rows))
     edits.ban(rows, tokens[:, 0])
     edits.apply_bans()

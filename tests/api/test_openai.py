@@ -108,7 +108,6 @@ def test_streamed_logprobs_join_to_the_whole(http, max_tokens):
         {"suffix": "x"},
         {"prompt_logprobs": 0},
         {"use_beam_search": True},
-        {"response_format": {"type": "json_object"}},
         {"do_sample": False},
     ],
     ids=str,

@@ -80,6 +80,24 @@ def test_token_healing_continues_a_cut_word(http, prompt, text):
     assert generate(http, prompt, max_tokens=2)["text"][:3] != text[:3]
 
 
+@pytest.mark.parametrize(
+    ("prompt", "start", "healed"),
+    [
+        ("Best rega", "rds", 2),
+        ("Thank you for your consid", "eration", 2),
+        ("It is a tokenizer", "", 1),
+        ("A, ", "", 1),
+    ],
+)
+def test_healing_backs_up_over_an_unfinished_word(http, prompt, start, healed):
+    reply = generate(http, prompt, max_tokens=3, token_healing=True)
+    assert (reply["text"][: len(start)], reply["healed_tokens"]) == (start, healed)
+    for seed in range(4):
+        reply = post(http, "/generate", prompt=prompt, max_tokens=4, token_healing=True, temperature=3, seed=seed)
+        kept = post(http, "/tokenize", prompt=prompt)["tokens"][:-healed]
+        assert post(http, "/detokenize", tokens=kept + reply["token_ids"])["prompt"] == prompt + reply["text"]
+
+
 def test_best_of_keeps_the_likeliest_samples(http):
     body = {"prompt": "The", "max_tokens": 4, "seed": 2}
     drawn = post(http, "/generate", n=6, logprobs=0, **body)["choices"]

@@ -106,7 +106,7 @@ def test_unknown_routes_and_methods_get_the_usual_error(http):
 @pytest.mark.parametrize("path", ["/generate", "/v1/completions", "/v1/chat/completions", "/"])
 @pytest.mark.parametrize(
     "option",
-    [{"num_beams": 4}, {"grammar": "a"}, {"json_schema": {"type": "object"}}, {"regex": "a"}, {"bad_words_ids": [[1]]}],
+    [{"num_beam_groups": 2}, {"penalty_alpha": 0.6}, {"bad_words_ids": [[1]]}, {"tools": [{}]}],
     ids=str,
 )
 def test_an_option_that_is_not_built_is_refused_in_every_dialect(http, path, option):

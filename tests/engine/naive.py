@@ -24,8 +24,8 @@ def edited(logits, window, tokens, params):
     if size := params.no_repeat_ngram_size:
         ngrams = [window[start : start + size] for start in range(len(window) - size + 1)]
         banned |= {ngram[-1] for ngram in ngrams if ngram[:-1] == window[len(window) - size + 1 :]}
-    if len(banned) < VOCAB:
-        logits[list(banned)] = -torch.inf
+    allowed = set(params.allowed_token_ids or range(VOCAB))
+    logits[list(set(range(VOCAB)) - ((allowed - banned) or allowed))] = -torch.inf
     return logits
 
 

@@ -38,6 +38,7 @@ def requests(draw):
                 "frequency_penalty": st.just(0.1371),
                 "logit_bias": st.sampled_from([{0: 1.917}, {3: -2.13, 11: 0.519}]),
                 "min_tokens": st.integers(1, 30),
+                "allowed_token_ids": st.sampled_from([[0, 2], [1, 2, 3, 9]]),
                 "stop_token_ids": st.just([2]),
             },
         )

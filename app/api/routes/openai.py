@@ -4,7 +4,7 @@ import time
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import Request, Response
 from pydantic import Field
@@ -19,7 +19,8 @@ from model.engine.completion import Completion
 from model.engine.detokenize import Detokenizer
 from model.engine.model_info import ModelInfo
 from model.engine.request import Logprobs
-from model.sampling_params import Count, SamplingParams
+from model.errors import ParameterError
+from model.sampling_params import Count, JsonSchema, SamplingParams
 from model.validation import Items, Text, expecting
 
 Few = Field(max_length=limits.PROMPTS)  # so that a million items are not even looked at
@@ -30,8 +31,61 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = Field(default=False, description="Put the usage so far on every chunk.")
 
 
+class NamedSchema(Body):
+    """`schema` is OpenAI's name for `json_schema`."""
+
+    aliases: ClassVar = {"schema": "json_schema"}
+
+    json_schema: JsonSchema = Field(default={})
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def constraint(self) -> dict[str, Any]:
+        if self.type != "json_schema":
+            return {"json_schema": {"type": "object"}} if self.type == "json_object" else {}
+        if self.json_schema is None:
+            raise ParameterError("`response_format` of this type needs a `json_schema`.", "response_format")
+        return {"json_schema": self.json_schema.json_schema}
+
+
+class StructuredOutputs(Body):
+    """vLLM's. `json` is another name for `json_schema`."""
+
+    aliases: ClassVar = {"json": "json_schema"}
+    unsupported: ClassVar = dict.fromkeys(["structural_tag", "whitespace_pattern", "disable_additional_properties"])
+
+    json_schema: JsonSchema | None = None
+    json_object: bool = False
+    regex: Text | None = None
+    choice: Annotated[Items[Text], Field(min_length=1)] | None = None
+    grammar: Text | None = None
+
+    def constraint(self) -> dict[str, Any]:
+        values = self.given()
+        return ({"json_schema": {"type": "object"}} if values.pop("json_object", False) else {}) | values
+
+
 class OpenAIBody(SamplingBody, RequestBody):
+    unsupported: ClassVar = {
+        name: off
+        for name, off in SamplingBody.unsupported.items()
+        if name not in ("response_format", "structured_outputs")
+    }
+
+    response_format: ResponseFormat | None = Field(default=None, description="JSON, with or without a schema.")
+    structured_outputs: StructuredOutputs | None = Field(default=None, description="A constraint, as vLLM takes it.")
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
+
+    def sampling_params(self, **changes: Any) -> SamplingParams:
+        for wrapper in (self.response_format, self.structured_outputs):
+            for name, value in wrapper.constraint().items() if wrapper else ():
+                if name in changes or getattr(self, name) is not None:
+                    raise ParameterError(f"`{name}` is given twice.", name)
+                changes[name] = value
+        return super().sampling_params(**changes)
 
 
 class CompletionsBody(OpenAIBody):

@@ -1,12 +1,12 @@
 """The dialect of Hugging Face's Text Generation Inference: `inputs` and `parameters`."""
 
 from importlib.metadata import version
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import Request, Response
 from pydantic import Field, model_validator
 
-from app.api.body import RequestBody, SamplingBody, read_body
+from app.api.body import Body, RequestBody, SamplingBody, read_body
 from app.api.context import ModelQuery, context_of
 from app.api.encoding import event, json_response
 from app.api.metrics import WORKERS
@@ -18,7 +18,7 @@ from model.engine.completion import Completion
 from model.engine.model_info import ModelInfo
 from model.errors import ContextLengthError, ParameterError
 from model.foreign_options import NOT_BUILT, OTHER_NAMES
-from model.sampling_params import AlternativeCount, Count
+from model.sampling_params import AlternativeCount, Count, SamplingParams
 from model.validation import Text
 
 FINISH_REASONS = {"length": "length", "eos": "eos_token", "stop": "stop_sequence"}
@@ -26,6 +26,18 @@ FIELD_NAMES = {"max_tokens": "max_new_tokens", "truncate_prompt_tokens": "trunca
 BYTES_PER_CHARACTER = 12  # of a prompt that is sent back: in Python, and twice as JSON
 
 Positive = Annotated[Count, Field(ge=1)]
+
+
+class TgiGrammar(Body):
+    type: Literal["json", "json_schema", "regex"]
+    value: Any
+
+    def constraint(self) -> dict[str, Any]:
+        """For `json_schema`, the value has the schema inside it, beside a name."""
+        value = self.value
+        if self.type == "json_schema" and isinstance(value, dict):
+            value = value.get("schema", value)
+        return SamplingParams.parse({"regex" if self.type == "regex" else "json_schema": value}).given()
 
 
 class Parameters(SamplingBody):
@@ -48,6 +60,7 @@ class Parameters(SamplingBody):
     return_full_text: bool = Field(default=False, description="Put the prompt before `generated_text`.")
     details: bool = Field(default=False, description="Add the tokens, their log-probabilities and the finish reason.")
     decoder_input_details: bool = Field(default=False, description="Add the prompt's tokens too.")
+    grammar: TgiGrammar | None = Field(default=None, description="A JSON Schema or a pattern.")  # type: ignore[assignment]
     top_n_tokens: AlternativeCount = Field(default=0, description="Alternatives for each token.")
 
     @property
@@ -168,6 +181,8 @@ async def respond(request: Request, body: TgiBody, streamed: bool, in_array: boo
     several = (parameters.best_of or 1) > 1
     if streamed and (several or parameters.decoder_input_details):
         raise ParameterError("`best_of` and `decoder_input_details` cannot be streamed.", "parameters")
+    if parameters.num_beams > 1 and (parameters.do_sample or streamed or parameters.detailed):
+        raise ParameterError("`num_beams` does not go with `do_sample`, `details` or a stream.", "parameters")
     if several and not parameters.samples:
         raise ParameterError("`best_of` needs sampling: set `do_sample`.", "parameters")
     if several and parameters.return_full_text and len(body.inputs) * (parameters.best_of or 1) > BODY_BYTES:
@@ -187,6 +202,8 @@ async def respond(request: Request, body: TgiBody, streamed: bool, in_array: boo
         logprobs=parameters.top_n_tokens if streamed or several or parameters.detailed else None,
         echo=parameters.decoder_input_details,
         temperature=temperature,
+        grammar=None,
+        **(parameters.grammar.constraint() if parameters.grammar else {}),
     )
     prepared = await prepare_request(request, [body.inputs], params, streamed)
     read = prepared.prompt_tokens

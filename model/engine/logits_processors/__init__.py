@@ -11,7 +11,8 @@ from torch import Tensor
 
 from model.backends.staging import Staging
 from model.backends.step import Ints
-from model.engine.logits_processors.bans import MinTokens, NoRepeatNgram, TokenHealing
+from model.engine.logits_processors.allowed import AllowedTokens, Grammar, TokenHealing
+from model.engine.logits_processors.bans import BadWords, MinTokens, NoRepeatNgram
 from model.engine.logits_processors.base import LogitsProcessor
 from model.engine.logits_processors.edits import LogitEdits
 from model.engine.logits_processors.penalties import LogitBias, OutputPenalties, RepetitionPenalty
@@ -26,8 +27,11 @@ PROCESSORS: list[type[LogitsProcessor]] = [
     RepetitionPenalty,
     OutputPenalties,
     NoRepeatNgram,
+    BadWords,
     MinTokens,
+    AllowedTokens,
     TokenHealing,
+    Grammar,
 ]
 
 

@@ -1,8 +1,5 @@
 """The processors that rule tokens out."""
 
-from bisect import bisect_left, bisect_right
-from functools import cached_property
-
 import numpy as np
 
 from model import limits
@@ -67,12 +64,57 @@ class NoRepeatNgram(LogitsProcessor):
         edits.ban(rows[which[is_ngram]], banned.astype(np.int32))
 
 
-class FirstTokensProcessor(LogitsProcessor):
-    """Edits only a sequence's first few draws."""
+class BadWords(LogitsProcessor):
+    """Bans the last token of each run of tokens whose others have just come."""
 
     def __init__(self, slots: int, model: ModelInfo) -> None:
-        self.model = model
+        self.texts: dict[int, list[int]] = {}  # by slot
+        self.last_tokens: dict[int, dict[int, dict[tuple[int, ...], list[int]]]] = {}  # by slot, length and start
+
+    def start(self, slot: int, sequence: Sequence) -> bool:
+        self.last_tokens.pop(slot, None)
+        if not sequence.request.bad_token_runs:
+            return False
+        by_length = self.last_tokens[slot] = {}
+        for *start, last in sequence.request.bad_token_runs:
+            by_length.setdefault(len(start), {}).setdefault(tuple(start), []).append(last)
+        self.texts[slot] = sequence.window.tokens.tolist()
+        return True
+
+    def append(self, slots: Indices, tokens: Ints) -> None:
+        for slot, token in zip(slots.tolist(), tokens.tolist(), strict=True):
+            self.texts[slot].append(token)
+
+    def retract(self, slots: Indices, tokens: Ints) -> None:
+        for slot in slots.tolist():
+            self.texts[slot].pop()
+
+    def apply(self, edits: LogitEdits, rows: Indices, slots: Indices) -> None:
+        banned: list[int] = []
+        ends = []
+        for slot in slots.tolist():
+            text = self.texts[slot]
+            for length, last_tokens in self.last_tokens[slot].items():
+                banned += last_tokens.get(tuple(text[-length:]) if length else (), ())
+            ends.append(len(banned))
+        edits.ban(rows.repeat(np.diff(ends, prepend=0)), np.array(banned, np.int32))
+
+
+class MinTokens(LogitsProcessor):
+    """Bans every token that would end the text."""
+
+    def __init__(self, slots: int, model: ModelInfo) -> None:
+        self.end_ids = model.end_ids
+        self.ends = TokenTable(slots, len(model.end_ids) + limits.STOPS)
         self.draws_left = np.zeros(slots, np.int64)
+
+    def start(self, slot: int, sequence: Sequence) -> bool:
+        params = sequence.request.params
+        if params.min_tokens <= sequence.generated:
+            return False
+        self.draws_left[slot] = params.min_tokens - sequence.generated
+        self.ends.fill(slot, [*self.end_ids, *params.stop_token_ids], values=1)
+        return True
 
     def append(self, slots: Indices, tokens: Ints) -> None:
         self.draws_left[slots] -= 1
@@ -83,53 +125,7 @@ class FirstTokensProcessor(LogitsProcessor):
     def finished(self, slots: Indices) -> Indices:
         return slots[self.draws_left[slots] <= 0]
 
-
-class MinTokens(FirstTokensProcessor):
-    """Bans every token that would end the text."""
-
-    def __init__(self, slots: int, model: ModelInfo) -> None:
-        super().__init__(slots, model)
-        self.ends = TokenTable(slots, len(model.end_ids) + limits.STOPS)
-
-    def start(self, slot: int, sequence: Sequence) -> bool:
-        params = sequence.request.params
-        if params.min_tokens <= sequence.generated:
-            return False
-        self.draws_left[slot] = params.min_tokens - sequence.generated
-        self.ends.fill(slot, [*self.model.end_ids, *params.stop_token_ids], values=1)
-        return True
-
     def apply(self, edits: LogitEdits, rows: Indices, slots: Indices) -> None:
         tokens, listed = self.ends.of(slots)
         banned = (listed > 0) & (self.draws_left[slots, None] > 0)
         edits.ban(rows[banned.nonzero()[0]], tokens[banned])
-
-
-class TokenHealing(FirstTokensProcessor):
-    """Makes the first token begin with the bytes that were taken off the prompt's end."""
-
-    def __init__(self, slots: int, model: ModelInfo) -> None:
-        super().__init__(slots, model)
-        self.allowed: dict[int, Ints] = {}  # by slot
-
-    @cached_property
-    def _sorted_pieces(self) -> tuple[list[bytes], Ints]:
-        """Every token's bytes in order, and their ids. A special token spells nothing."""
-        pieces = self.model.pieces
-        ids = sorted(set(range(self.model.vocab_size)) - self.model.special_ids, key=pieces.__getitem__)
-        return [pieces[id] for id in ids], np.array(ids, np.int32)
-
-    def start(self, slot: int, sequence: Sequence) -> bool:
-        if not (prefix := sequence.healed):
-            return False
-        pieces, ids = self._sorted_pieces
-        first = bisect_left(pieces, prefix)
-        end = bisect_right(pieces, prefix, key=lambda piece: piece[: len(prefix)])
-        self.allowed[slot] = ids[first:end]
-        self.draws_left[slot] = 1
-        return True
-
-    def apply(self, edits: LogitEdits, rows: Indices, slots: Indices) -> None:
-        for row, slot in zip(rows.tolist(), slots.tolist(), strict=True):
-            if self.draws_left[slot] > 0:
-                edits.allow_only(row, self.allowed[slot])

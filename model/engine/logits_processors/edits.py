@@ -1,12 +1,22 @@
 """Changes to single entries of a step's logits. The host says which entries, and the device changes them."""
 
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from model.backends.staging import Staging
 from model.backends.step import Floats, Ints
+from model.engine.constraints import Bitmask, bitmask_of
 from model.engine.slots import Indices
+
+
+@cache
+def _bit_table(device: torch.device) -> Tensor:
+    """For each value of a byte, what to add to the logits of its eight tokens."""
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    return torch.from_numpy(np.where(bits, 0, -np.inf).astype(np.float32)).to(device)
 
 
 class LogitEdits:
@@ -21,7 +31,7 @@ class LogitEdits:
         self.stride = logits.stride(0)
         self.flat = logits.as_strided(((len(logits) - 1) * self.stride + logits.shape[1],), (1,))
         self.banned: list[tuple[Indices, Ints]] = []
-        self.allowed: dict[int, Ints] = {}
+        self.allowed: dict[int, Bitmask] = {}  # by row
 
     def add(self, rows: Indices, tokens: Ints, amounts: Floats) -> None:
         self.flat.index_add_(0, self._places(rows[:, None], tokens), self.staging.upload(amounts.ravel()))
@@ -39,25 +49,36 @@ class LogitEdits:
         if len(rows):
             self.banned.append((rows, tokens))
 
-    def allow_only(self, row: int, tokens: Ints) -> None:
-        self.allowed[row] = tokens
+    def allow_only(self, rows: Indices, masks: list[Bitmask]) -> None:
+        """At most once for a row."""
+        self.allowed.update(zip(rows.tolist(), masks, strict=True))
 
     def apply_bans(self) -> None:
         """A row's bans are lifted if they would leave it nothing to draw. `allow_only` always holds."""
-        for row, tokens in self.allowed.items():
-            ids = self.staging.upload(tokens.astype(np.int64))
-            logits = self.logits[row]
-            kept = logits.index_select(0, ids)
-            logits.fill_(-torch.inf).index_copy_(0, ids, kept)
-        if not self.banned:
-            return
-        rows = np.concatenate([rows for rows, _ in self.banned])
-        tokens = np.concatenate([tokens for _, tokens in self.banned])
         vocab_size = self.logits.shape[1]
-        for row in {*self.allowed, *np.flatnonzero(np.bincount(rows) >= vocab_size).tolist()}:
-            candidates = self.allowed[row] if row in self.allowed else np.arange(vocab_size)
+        rows_allowed = list(self.allowed)
+        for first in range(0, len(rows_allowed), self._masks_at_once()):
+            rows = rows_allowed[first : first + self._masks_at_once()]
+            masks = self.staging.upload(np.concatenate([self.allowed[row] for row in rows]))
+            amounts = _bit_table(self.logits.device).index_select(0, masks.int()).view(len(rows), -1)
+            self.logits.index_add_(0, self.staging.upload(np.array(rows)), amounts[:, :vocab_size])
+        if self.banned:
+            self._ban_unless_all(*(np.concatenate(column) for column in zip(*self.banned, strict=True)))
+
+    def _masks_at_once(self) -> int:
+        """On a CPU, few enough to stay in its cache."""
+        return 2 if self.logits.is_cpu else 64
+
+    def _ban_unless_all(self, rows: Indices, tokens: Ints) -> None:
+        vocab_size = self.logits.shape[1]
+        bans = np.bincount(rows, minlength=len(self.logits))
+        choices = np.full(len(bans), vocab_size)
+        for row, mask in self.allowed.items():
+            choices[row] = np.bitwise_count(mask).sum()
+        for row in np.flatnonzero(bans >= choices).tolist():
             own = rows == row
-            if np.isin(candidates, tokens[own]).all():
+            left = ~bitmask_of(tokens[own], vocab_size) & self.allowed.get(row, bitmask_of(slice(None), vocab_size))
+            if not left.any():
                 rows = rows[~own]
                 tokens = tokens[~own]
         self.flat.index_fill_(0, self.staging.upload(rows * self.stride + tokens), -torch.inf)
