@@ -17,6 +17,8 @@ SECTIONS = [
     "processors",
     "step_cost",
     "plain",
+    "steering",
+    "several_models",
     "bursts",
     "soak",
 ]

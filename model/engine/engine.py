@@ -171,9 +171,10 @@ class Engine:
             logits = self.backend.forward(step)
             if self.slots.measured:
                 measures = self.measurer.measure(plan, logits, staging)
+            # The beams go first, because the next call of `backend.logprobs` may overwrite the last one's result.
+            beam_picks = self.beams.to_logprobs(plan, logits, self.backend, staging) if self.slots.beams else []
             if StepLogprobs.are_wanted(plan, self.slots):
                 logprobs = StepLogprobs(self.backend, plan, self.slots)
-            beam_picks = self.beams.to_logprobs(plan, logits, self.backend, staging) if self.slots.beams else []
             if step.draws and self.slots.edited:
                 self._settle()  # the processors need the previous step's tokens
                 self.processors.apply(logits, plan, staging)

@@ -63,7 +63,7 @@ def grammar_of(params: SamplingParams, name: str) -> str:
 
 
 def _without_other_keys(schema: Any) -> Any:
-    """A schema allows keys that it does not list, unless it says otherwise. A small model would invent them for ever."""
+    """By default a schema allows keys that it does not list. A small model would invent them for ever."""
     if isinstance(schema, list):
         return list(map(_without_other_keys, schema))
     if not isinstance(schema, dict) or ("properties" in schema and not _OPEN_KEYWORDS.isdisjoint(schema)):

@@ -86,6 +86,14 @@ def test_a_stream_and_the_other_dialects_give_the_same_text(http):
     ]
 
 
+def test_a_search_changes_no_other_requests_log_probabilities(server, http):
+    body = {"prompt": PROMPT, "max_tokens": 6, "logprobs": 2, "seed": 1}
+    alone = post(http, "/generate", **body)
+    with ask(server, {"prompt": "a", "max_tokens": 1000, "num_beams": 2, "ignore_eos": True}):
+        wait_until(lambda: metric(http, "gpt2:current_step_tokens") == 2)
+        assert post(http, "/generate", **body) == alone
+
+
 def test_a_client_that_leaves_frees_the_search(server, http):
     with ask(server, {"prompt": "a", "max_tokens": 1000, "num_beams": 8, "ignore_eos": True}):
         wait_until(lambda: metric(http, "gpt2:current_step_tokens") == 8)

@@ -138,8 +138,8 @@ def test_bad_words_and_allowed_tokens_are_those_of_transformers(http, reference)
     def theirs(**options):
         return reference.generate(ids, max_new_tokens=8, pad_token_id=0, **options)[0, 6:].tolist()
 
-    banned = generate(http, COUNTING, max_tokens=8, bad_words=["five", "four, and"])["token_ids"]
-    assert banned == theirs(bad_words_ids=[[1936], [1440, 11, 290]]) != theirs(bad_words_ids=[[1936]])
+    banned = generate(http, COUNTING, max_tokens=8, bad_words=["five", "four, ten"])["token_ids"]
+    assert banned == theirs(bad_words_ids=[[1936], [1440, 11, 3478]]) != theirs(bad_words_ids=[[1936]])
     allowed = [13, 290, 1936, 2237]
     only = generate(http, COUNTING, max_tokens=8, allowed_token_ids=allowed)["token_ids"]
     assert only == theirs(prefix_allowed_tokens_fn=lambda *_: allowed)

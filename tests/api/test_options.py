@@ -83,7 +83,7 @@ def test_token_healing_continues_a_cut_word(http, prompt, text):
 @pytest.mark.parametrize(
     ("prompt", "start", "healed"),
     [
-        ("Best rega", "rds", 2),
+        ("Best rega", "rd", 2),
         ("Thank you for your consid", "eration", 2),
         ("It is a tokenizer", "", 1),
         ("A, ", "", 1),

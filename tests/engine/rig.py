@@ -4,19 +4,20 @@ from collections import defaultdict
 
 from model import SamplingParams
 from model.engine.engine import Engine
+from model.engine.grammars import grammar_of
 from model.engine.model_info import ModelInfo
 from model.engine.request import Prompt, Request
 from model.engine.scheduler import Scheduler
 
 
 class Rig:
-    def __init__(self, backend, capacity, context, end_ids, idle_pages=None, max_queue=100):
+    def __init__(self, backend, capacity, context, end_ids, idle_pages=None, max_queue=100, vocabulary=None):
         model = ModelInfo(
             name="test",
             hub_id=None,
             context=context,
             vocab_size=capacity.vocab_size,
-            vocabulary=None,
+            vocabulary=vocabulary,
             end_ids=end_ids,
             sampling_defaults={},
             device=backend.device.type,
@@ -40,6 +41,8 @@ class Rig:
         first = len(self.clients)
         self.clients += [first % 2] * params.n
         request = Request(id=first, prompts=[Prompt(prompt)], params=params, tenant=params.cache_salt.encode())
+        if params.regex:
+            request.grammar = grammar_of(params, "regex")
         self.engine.submit(first % 2, request, self.max_queue)
         return range(first, len(self.clients))
 
@@ -59,6 +62,7 @@ class Rig:
             for id, ending in output.endings:
                 assert id not in self.endings
                 self.endings[id] = ending
+            assert not output.errors
             self.refused += output.refused
         pages = self.scheduler.pages
         held = [page for sequence in self.scheduler.slots.running.values() for page in sequence.pages]

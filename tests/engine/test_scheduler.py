@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from model.backends.step import Capacity
+from model.tokenizers.vocabulary import Vocabulary
 from tests.engine import naive
 from tests.engine.fake import EOS, OVERFLOW, VOCAB, FakeBackend
 from tests.engine.naive import CONTEXT
@@ -235,3 +236,35 @@ def test_a_full_queue_refuses_and_a_client_that_is_gone_frees_everything():
     assert rig.refused == ids[2:]
     rig.engine.cancel(0)
     assert [sequence.id for sequence in rig.scheduler.slots.running.values()] == [ids[1]]
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+@pytest.mark.parametrize("rows", [4, 20])
+def test_grammars_and_beams_give_the_same_among_others_as_alone(overlapped, rows):
+    """Among others they are preempted, and their guesses, steps and cached pages all differ."""
+    letters = Vocabulary.of_characters("_abcdefghijk")
+    requests = [
+        ([1], {"regex": "(abc[d-k]{2}){30}", "max_tokens": 200, "sliding_window": True, "frequency_penalty": 0.1371}),
+        (STORY[:30], {"num_beams": 4, "n": 2, "max_tokens": 12}),
+        ([2], {"regex": "[a-c]{40}kk?", "n": 3, "max_tokens": 50}),
+        *(([first], {"max_tokens": 1, "regex": "[ab]"}) for first in range(9)),
+        ([5], {"num_beams": 2, "max_tokens": 3, "no_repeat_ngram_size": 1}),
+    ]
+
+    def results(rig, requests):
+        ids = []
+        for prompt, options in requests:
+            ids += rig.submit(prompt, **options)
+            while rig.engine.compiler.waiting:
+                rig.step()
+            for _ in range(3):
+                rig.step()
+        rig.finish()
+        assert rig.scheduler.pages.held == 0
+        return [(rig.tokens[id], rig.endings[id]) for id in ids]
+
+    alone = [each for request in requests for each in results(make_rig(vocabulary=letters), [request])]
+    crowded = make_rig(overlapped, rows=rows, vocabulary=letters)
+    assert results(crowded, requests) == alone
+    assert (len(alone[0][0]), alone[0][1]) == (150, "complete")
+    assert crowded.scheduler.preemptions
