@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from model.arguments import checked_call
 from model.checkpoints import Checkpoint, open_checkpoint
 from model.engine.config import EngineConfig
 from model.engine.engine import Engine
@@ -94,28 +95,29 @@ class LLM:
 
     @overload
     def generate(
-        self, prompts: str | Sequence[int], params: Params = None, *, progress: bool | None = None, **options: Any
+        self, prompt: str | Sequence[int], params: Params = None, *, progress: bool | None = None, **options: Any
     ) -> Result: ...
 
     @overload
     def generate(
         self,
-        prompts: Iterable[str | Sequence[int]],
+        prompt: Iterable[str | Sequence[int]],
         params: Params = None,
         *,
         progress: bool | None = None,
         **options: Any,
     ) -> list[Result]: ...
 
+    @checked_call
     def generate(
-        self, prompts: Any, params: Params = None, *, progress: bool | None = None, **options: Any
+        self, prompt: Any, params: Params = None, *, progress: bool | None = None, **options: Any
     ) -> Result | list[Result]:
         """Continues a prompt, which is text or token ids. A list of prompts gives a list of results, in order.
 
         The options are the fields of `SamplingParams`, and take precedence over `params`, which may be a list with one
         entry for each prompt. By default a list that takes a while shows a progress bar in a terminal or a notebook.
         """
-        batch = read_batch(prompts, params, options)
+        batch = read_batch(prompt, params, options)
         requests = self._requests(batch, streamed=False)
         results: list[Any] = [None] * len(batch.prompts)
         with (
@@ -127,9 +129,10 @@ class LLM:
                 advance(1)
         return results if batch.is_list else results[0]
 
-    def stream(self, prompts: Any, params: Params = None, **options: Any) -> Generator[Event, None, None]:
-        """As `generate`, but yields an event for each token. Leaving the loop early cancels the rest."""
-        batch = read_batch(prompts, params, options)
+    @checked_call
+    def stream(self, prompt: Any, params: Params = None, **options: Any) -> Generator[Event, None, None]:
+        """As `generate`, but yields an event for each token. Closing or dropping the stream cancels the rest."""
+        batch = read_batch(prompt, params, options)
         return self._events(self._requests(batch, streamed=True), batch.is_list)
 
     def _events(self, requests: Iterator[Request], is_list: bool) -> Generator[Event, None, None]:
@@ -139,6 +142,7 @@ class LLM:
                     event.prompt_index = number if is_list else None
                     yield event
 
+    @checked_call
     def perplexity(
         self, text: str | Sequence[int] | NDArray[Any], stride: int | None = None, *, progress: bool | None = None
     ) -> Perplexity:
@@ -170,6 +174,7 @@ class LLM:
         self, text: Iterable[str], context: str | Iterable[str] | None = None, detail: Detail = "text", **options: Any
     ) -> list[Score]: ...
 
+    @checked_call
     def score(
         self, text: Any, context: Any = None, detail: Detail = "text", *, progress: bool | None = None, **options: Any
     ) -> Score | list[Score]:
@@ -187,6 +192,7 @@ class LLM:
         scores = self._run_tasks(task_for, scorer.measure, progress, texts, contexts)
         return scores if texts.is_list else scores[0]
 
+    @checked_call
     def embed(self, text: Any, *, progress: bool | None = None, **options: Any) -> Embedding:
         """A vector of length 1 for a text or its token ids. A list gives an array with a row for each.
 
@@ -203,6 +209,7 @@ class LLM:
     @overload
     def classify(self, text: Iterable[str | Sequence[int]], **options: Any) -> list[Classification]: ...
 
+    @checked_call
     def classify(
         self, text: Any, *, progress: bool | None = None, **options: Any
     ) -> Classification | list[Classification]:

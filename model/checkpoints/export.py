@@ -74,9 +74,16 @@ def move_into_place(stage: Path) -> None:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    separate = {}
+    seen = set()
+    for name, tensor in tensors.items():  # safetensors refuses tensors that share memory
+        tensor = tensor.contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        separate[name] = tensor.clone() if storage in seen else tensor
+        seen.add(storage)
     with replacing(path) as partial:
         try:
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, metadata)
+            save_file(separate, partial, metadata)
         except SafetensorError as error:  # how it reports a full disk
             raise OSError(str(error)) from error
 

@@ -60,11 +60,11 @@ class ModelInfo(Struct, kw_only=True, dict=True):
     @cached_property
     def token_names(self) -> list[str]:
         """A different name for each token: its text, or as OpenAI writes a part of a character, `bytes:\\xf0\\x9f`."""
-        names: dict[str, None] = {}
-        for id, (piece, text) in enumerate(zip(self.pieces, self.texts, strict=True)):
+        names: dict[str, None] = {}  # the later of two twins keeps the text: tokens for single bytes come first
+        for id, (piece, text) in reversed(list(enumerate(zip(self.pieces, self.texts, strict=True)))):
             name = text if text.encode() == piece else "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
             names[name if name and name not in names else f"token_id:{id}"] = None
-        return list(names)
+        return list(reversed(names))
 
     @cached_property
     def piece_values(self) -> list[tuple[int, ...]]:

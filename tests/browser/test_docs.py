@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import httpx
 from playwright.sync_api import expect
 
-from app.api.routes import ROUTES
+from app.api.app import ROUTES
 from app.commands.launch import launch
 from tests.browser.playground import Tab
 

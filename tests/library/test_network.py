@@ -131,3 +131,11 @@ def test_the_chosen_attention_is_the_one_that_runs(attention):
 def test_an_impossible_choice_is_named(choice):
     with pytest.raises(UserError, match=str(*choice.values())):
         random_network(**SMALL).compute_with(**choice)(IDS)
+
+
+def test_a_network_whose_layers_share_weights_can_be_saved(tmp_path):
+    network = model.build(vocab_size=20, context=8, width=16, layers=2, heads=2).eval()
+    network.h[1] = network.h[0]
+    model.save(network, tmp_path)
+    ids = torch.arange(8)[None]
+    torch.testing.assert_close(model.load(tmp_path)(ids), network(ids))
