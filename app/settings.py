@@ -41,6 +41,12 @@ class ServerSettings:
     ] = None
     tokenizer: TokenizerName = None
     revision: Revision = None
+    chat_template: Annotated[
+        Path | None, Option(help="A Jinja file, for every model that is served.", show_default="the model's")
+    ] = None
+    chat_truncation: Annotated[
+        Literal["auto", "disabled"], Option(help="auto drops the oldest turns of a chat that outgrows the context.")
+    ] = "disabled"
     host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1"
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000
     workers: Annotated[int | None, Option(min=1, max=64, help="HTTP processes.", show_default="1; 4 on CUDA")] = None
@@ -85,6 +91,9 @@ class TrainSettings:
     files: Annotated[list[Path], Argument(help=TEXTS_HELP)]
     out: Annotated[Path, Option(help="A folder that is new or empty.")]
     column: Column = None
+    chat_template: Annotated[
+        str | None, Option(help="A Jinja file that lays out the examples.", show_default="the model's, or a plain one")
+    ] = None
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, with its settings.")] = False
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False
     model: Annotated[str | None, Option(help=f"{MODEL_HELP} It is fine-tuned.", show_default="a new GPT")] = None
@@ -99,9 +108,16 @@ class TrainSettings:
         Option(help="characters, or a hub name, folder or file.", show_default="the model's; characters if tiny"),
     ] = None
     context: Annotated[
-        int | None, Option(min=1, help="Tokens in a window, and a new GPT's context.", show_default="128; 256 to tune")
+        int | None,
+        Option(
+            min=1,
+            help="Tokens in a window or an example, and a new GPT's context.",
+            show_default="128; 256 to tune; 1024 or the model's for examples",
+        ),
     ] = None
-    batch_size: Annotated[int | None, Option(min=1, help="Windows in a step.", show_default="8; 4 to tune")] = None
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Windows or examples in a step.", show_default="8; 4 to tune")
+    ] = None
     steps: Annotated[int | None, Option(min=1, help="Updates of the weights.", show_default="600; 100 to tune")] = None
     learning_rate: Annotated[
         float | None, Option(min=0, help="At its peak.", show_default="0.4 / width; 0.0001 to tune")

@@ -16,11 +16,9 @@ from app.settings import TrainSettings
 from model.backends.devices import resolve_device
 from model.errors import UserError
 from model.machine import usable_cores
-from model.tokenizers.tokenizer import Tokenizer
-from model.training.corpus import Corpus
 from model.training.folder import CURVE, RunFolder, claim
 from model.training.recipe import Recipe
-from model.training.start import start
+from model.training.start import corpus_of, start
 from model.training.state import Record
 from model.training.texts import Texts
 from model.training.trainer import Trainer
@@ -55,13 +53,14 @@ def _prepare(settings: TrainSettings, folder: RunFolder) -> Trainer:
     state = folder.resume(flags) if settings.resume else None
     column = state.record.recipe.column if state else settings.column
     reads_tables = state.record.reads_tables if state else True
+    reads_examples = state.record.has_examples if state else True
     print("Reading the texts", flush=True)
-    with Texts(settings.files, column, folder.path, reads_tables) as texts:
+    with Texts(settings.files, column, folder.path, reads_tables, reads_examples) as texts:
         if state:
             folder.check_texts(state, texts)
+            corpus = corpus_of(state.record, texts, folder.path)
         else:
-            state = start(flags, texts, device)
-        corpus = Corpus(texts, Tokenizer(state.record.vocabulary), state.record.recipe, folder.path)
+            state, corpus = start(flags, texts, device, folder.path)
     return Trainer(state, corpus, device)
 
 
@@ -72,11 +71,8 @@ def _introduce(trainer: Trainer) -> None:
     name = recipe.model or f"a new {type(network).__name__}"
     dtype = str(network.compute_dtype).removeprefix("torch.")
     print(f"Training {name} ({network.parameter_count():,} parameters) on {network.device.type} in {dtype}")
-    print(
-        f"{len(corpus.training):,} tokens and {len(corpus.validation):,} held out; "
-        f"{recipe.steps - trainer.record.step:,} steps of {recipe.batch_size} x {recipe.context} to go",
-        flush=True,
-    )
+    steps = recipe.steps - trainer.record.step
+    print(f"{corpus}; {steps:,} steps of {recipe.batch_size} x {corpus.row_length} to go", flush=True)
 
 
 def _run(trainer: Trainer, folder: RunFolder, signals: list[int]) -> None:

@@ -10,6 +10,7 @@ from app.settings import ServerSettings
 from model.engine.config import EngineConfig
 from model.engine.stats import Stats
 from model.errors import UserError
+from model.tokenizers.chat_template import read_template, with_template
 
 if TYPE_CHECKING:
     from model.engine.engine import Engine
@@ -59,9 +60,12 @@ def open_engines(settings: ServerSettings, config: EngineConfig, stats: list[Sta
 
     engines: list[Engine] = []
     models = parse_models(settings, config)
+    template = read_template(settings.chat_template) if settings.chat_template else None
     for number, (name, place) in enumerate(models):
         checkpoint = open_checkpoint(place, config.heads, settings.tokenizer, settings.revision)
         checkpoint = replace(checkpoint, name=name or checkpoint.name)
+        if template and checkpoint.vocabulary:
+            checkpoint = replace(checkpoint, vocabulary=with_template(checkpoint.vocabulary, template))
         if any(engine.model.name == checkpoint.name for engine in engines):
             raise UserError(f"Two models are called {checkpoint.name}: name one of them, as in other={place}.")
         engine = open_engine(checkpoint, config, stats[number], later_models=len(models) - number - 1)

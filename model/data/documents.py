@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from model.data.inputs import Input, explaining, files_in, open_input
+from model.data.inputs import Input, Row, explaining, files_in, open_input
 from model.data.records import table_of, with_texts
 from model.tokenizers.tokenizer import Tokenizer
 
@@ -22,11 +22,15 @@ def stream_documents(path: Path, column: str | None = None) -> Iterator[Document
     """A plain text file is one document, and so is each record of any other. Read each before taking the next."""
     for file in files_in(path):
         with open_input(file) as source:
-            rows = table_of(source, column)
-            if rows is None:
-                yield _parts_of(source)
-            else:
-                yield from ([record.text] for record in with_texts(rows, column))
+            yield from documents_of(source, table_of(source, column), column)
+
+
+def documents_of(source: Input, rows: Iterator[Row] | None, column: str | None) -> Iterator[Document]:
+    """`rows` are those of the source, or None if it is plain text."""
+    if rows is None:
+        yield _parts_of(source)
+    else:
+        yield from ([record.text] for record in with_texts(rows, column))
 
 
 def stream_plain_text(path: Path) -> Iterator[Document]:

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 
+import msgspec
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from model.arguments import checked_call
 from model.errors import UserError, first_sentence
 from model.tokenizers.byte_level import GPT2Encoder
+from model.tokenizers.chat_template import Messages, render_chat
 from model.tokenizers.find import read_vocabulary
 from model.tokenizers.long_texts import encode_in_parts
 from model.tokenizers.vocabulary import Vocabulary
@@ -50,6 +52,19 @@ class Tokenizer:
         if self._gpt2:
             return self._gpt2.encode(text)
         return [index for ids in self.encode_stream([text]) for index in ids]
+
+    @checked_call
+    def encode_chat(self, messages: Messages, add_generation_prompt: bool = True) -> list[int]:
+        """The prompt that /v1/chat/completions makes of a conversation, with the model's chat template."""
+        if not self.chat_template:
+            raise UserError("This model has no chat template: train it on examples, or give it a plain prompt.")
+        try:
+            checked = msgspec.convert(messages, Messages)
+        except msgspec.ValidationError:
+            checked = []
+        if not checked or not all(message.keys() >= {"role", "content"} for message in checked):
+            raise UserError('`messages` must be a list such as [{"role": "user", "content": "Hello"}].')
+        return self.encode(render_chat(self.vocabulary, checked, add_generation_prompt))
 
     def encode_stream(self, parts: Iterable[str]) -> Iterator[list[int]]:
         """The ids of one text that arrives in parts, cut anywhere, in memory that does not grow with the text."""

@@ -19,6 +19,8 @@ from model.tokenizers.tokenizer import Tokenizer
 from model.training.recipe import Recipe
 from model.training.texts import Texts
 
+NOT_LEARNED = -100  # as a target. PyTorch's losses ignore it
+
 
 class Corpus:
     """The end of each input is held out. The two parts are separate arrays, so no window reaches across.
@@ -28,12 +30,13 @@ class Corpus:
 
     def __init__(self, texts: Texts, tokenizer: Tokenizer, recipe: Recipe, folder: Path) -> None:
         self.recipe = recipe
+        self.row_length = recipe.context
         self._tokenizer = tokenizer
         self._dtype = np.dtype(np.uint16 if tokenizer.size <= 2**16 else np.uint32)
         with writing(folder), TemporaryFile(dir=folder) as training, TemporaryFile(dir=folder) as validation:
             count = sum(self._add(stream_tokens(each, tokenizer), training, validation) for each in texts.inputs())
-            self.training = self._mapped(training)
-            self.validation = self._mapped(validation)
+            self.training = mapped(training, self._dtype)
+            self.validation = mapped(validation, self._dtype)
         if recipe.validation and min(len(self.training), len(self.validation)) < 2:
             raise UserError(f"{count} tokens are too few to hold some out: give more text, or --validation 0.")
         self._windows = WindowDataset(self.training, recipe.context, stride=1)
@@ -56,21 +59,30 @@ class Corpus:
         if file.tell():
             file.write(np.array(separator_of(self._tokenizer), self._dtype).tobytes())
 
-    def _mapped(self, file: IO[bytes]) -> NDArray[Any]:
-        file.flush()
-        return np.memmap(file, self._dtype, mode="r") if file.tell() else np.empty(0, self._dtype)
+    def __str__(self) -> str:
+        return f"{len(self.training):,} tokens and {len(self.validation):,} held out"
 
-    def training_batch(self, random: np.random.Generator) -> InputsAndTargets:
+    def training_batch(self, random: np.random.Generator, step: int) -> InputsAndTargets:
         return _batch(self._windows, random.integers(len(self._windows), size=self.recipe.batch_size).tolist())
 
     def validation_batches(self) -> Iterator[InputsAndTargets]:
-        """Adjoining windows: all of them, or always the same ones, evenly spread."""
+        """Of adjoining windows."""
         windows = WindowDataset(self.validation, self.recipe.context)
-        size = self.recipe.batch_size
-        count = min(len(windows), self.recipe.validation_batches * size)
-        chosen = [index * len(windows) // count for index in range(count)]
-        for first in range(0, count, size):
-            yield _batch(windows, chosen[first : first + size])
+        for indices in evenly_spread(len(windows), self.recipe):
+            yield _batch(windows, indices)
+
+
+def mapped(file: IO[bytes], dtype: np.dtype[Any]) -> NDArray[Any]:
+    file.flush()
+    return np.memmap(file, dtype, mode="r") if file.tell() else np.empty(0, dtype)
+
+
+def evenly_spread(total: int, recipe: Recipe) -> Iterator[list[int]]:
+    """The rows of each batch of a validation: all that there are, or always the same ones."""
+    count = min(total, recipe.validation_batches * recipe.batch_size)
+    chosen = [index * total // count for index in range(count)]
+    for first in range(0, count, recipe.batch_size):
+        yield chosen[first : first + recipe.batch_size]
 
 
 def _batch(windows: WindowDataset, indices: list[int]) -> InputsAndTargets:

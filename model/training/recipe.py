@@ -26,6 +26,7 @@ class Recipe:
     heads: int | None = None
     tokenizer: str | None = None
     column: str | None = None
+    chat_template: str | None = None
     context: int
     batch_size: int = 8
     steps: int

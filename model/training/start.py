@@ -2,63 +2,88 @@
 
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from model.checkpoints import Checkpoint, open_checkpoint
 from model.checkpoints.assemble import skeleton
+from model.checkpoints.generation import end_ids
 from model.errors import UserError
 from model.machine import free_memory
 from model.networks.bigram import Bigram
 from model.networks.config import SIZES, Config
 from model.networks.gpt2 import GPT
 from model.tokenizers.byte_level import END_OF_TEXT
-from model.tokenizers.tokenizer import Vocabulary, read_vocabulary
+from model.tokenizers.chat_template import Messages, read_template, render_chat, with_template
+from model.tokenizers.tokenizer import Tokenizer, Vocabulary, read_vocabulary
+from model.training.chat import DEFAULT_TEMPLATE, ChatEncoder, for_chat
+from model.training.corpus import Corpus
+from model.training.example_corpus import ExampleCorpus
 from model.training.recipe import GivenFlags, Recipe, flag
 from model.training.state import Record, State
-from model.training.texts import Texts
+from model.training.texts import Texts, naming_example
 
 CHARACTERS = "characters"
 TINY = Config(context=128, width=128, layers=3, heads=4)
 NEW = {"steps": 600, "context": TINY.context}
 BIGRAM = NEW | {"learning_rate": 0.1, "weight_decay": 0.0}
 TUNING = {"steps": 100, "context": 256, "batch_size": 4, "learning_rate": 1e-4}
+EXAMPLES_CONTEXT = 1024  # of a new model. A batch is only as long as its longest example, so room costs little
 RATE_BY_WIDTH = 0.4  # a new GPT's learning rate times its width: 3e-3 for tiny, 5e-4 for gpt2
 
 _SHAPE = ("layers", "width", "heads")
 _EXCLUDES = {"model": ("bigram", "size", "layers", "width"), "bigram": ("size", *_SHAPE, "dropout")}
 
 
-def start(flags: GivenFlags, texts: Texts, device: str) -> State:
+def start(flags: GivenFlags, texts: Texts, device: str, folder: Path) -> tuple[State, Corpus | ExampleCorpus]:
     for name, excluded in _EXCLUDES.items():
         for other in excluded:
             if name in flags and other in flags:
                 raise UserError(f"{flag(other)} does not go with {flag(name)}: leave one of them out.")
+    template = read_template(Path(flags["chat_template"])) if "chat_template" in flags else None
     if "model" in flags:
-        recipe, checkpoint = _pretrained(flags)
+        recipe, checkpoint = _pretrained(flags, texts)
     elif "revision" in flags:
         raise UserError("--revision is that of a hub model: give one with --model, or leave it out.")
     else:
-        recipe, checkpoint = _new(flags, texts)
+        recipe, checkpoint = _new(flags, texts, template)
     network = checkpoint.network
-    assert checkpoint.vocabulary
-    _check_memory(network, recipe, device)
-    if recipe.model is None:
-        torch.manual_seed(recipe.seed)
-        network = type(network)(network.config)
+    vocabulary = checkpoint.vocabulary
+    assert vocabulary
+    if template:
+        vocabulary = with_template(vocabulary, template)
+    if texts.has_examples:
+        vocabulary = for_chat(vocabulary, checkpoint.end_ids)
     record = Record(
         recipe=recipe,
         config=replace(network.config, dropout=recipe.dropout),
         bigram=isinstance(network, Bigram),
-        vocabulary=checkpoint.vocabulary,
+        vocabulary=vocabulary,
         text_digest=texts.digest(),
+        has_examples=texts.has_examples,
         generation_config=checkpoint.generation_config,
     )
-    return State(record, {name: parameter.detach() for name, parameter in network.named_parameters()})
+    # Before the wait for the tokens, and again once the length of the examples is known.
+    _check_memory(network, recipe, device, 1 if texts.has_examples else recipe.context)
+    corpus = corpus_of(record, texts, folder)
+    _check_memory(network, recipe, device, corpus.row_length)
+    if recipe.model is None:
+        torch.manual_seed(recipe.seed)
+        network = type(network)(network.config)
+    return State(record, {name: parameter.detach() for name, parameter in network.named_parameters()}), corpus
 
 
-def _pretrained(flags: GivenFlags) -> tuple[Recipe, Checkpoint]:
+def corpus_of(record: Record, texts: Texts, folder: Path) -> Corpus | ExampleCorpus:
+    tokenizer = Tokenizer(record.vocabulary)
+    if not record.has_examples:
+        return Corpus(texts, tokenizer, record.recipe, folder)
+    ends = end_ids([record.generation_config], record.vocabulary, tokenizer.size)
+    return ExampleCorpus(texts, ChatEncoder(tokenizer, ends, record.recipe.context), record.recipe, folder)
+
+
+def _pretrained(flags: GivenFlags, texts: Texts) -> tuple[Recipe, Checkpoint]:
     if flags.get("tokenizer") == CHARACTERS:
         raise UserError("A trained model cannot take a new character vocabulary: give the file of its own.")
     checkpoint = open_checkpoint(
@@ -68,21 +93,26 @@ def _pretrained(flags: GivenFlags) -> tuple[Recipe, Checkpoint]:
         raise UserError(f"{checkpoint.name} has no tokenizer, so it cannot read text: give it one with --tokenizer.")
     config = checkpoint.network.config
     defaults: dict[str, Any] = BIGRAM if isinstance(checkpoint.network, Bigram) else TUNING
-    context = min(defaults["context"], config.context)
+    context = config.context if texts.has_examples else min(defaults["context"], config.context)
     recipe = Recipe.of({**defaults, "context": context, "dropout": config.dropout, **flags})
     if recipe.context > config.context:
         raise UserError(f"{checkpoint.name} reads at most {config.context} tokens: give a --context within that.")
     return recipe, checkpoint
 
 
-def _new(flags: GivenFlags, texts: Texts) -> tuple[Recipe, Checkpoint]:
+def _new(flags: GivenFlags, texts: Texts, template: str | None) -> tuple[Recipe, Checkpoint]:
     """The network is a skeleton: whether it fits in memory is not known yet."""
     size = flags.get("size", "tiny")
     if size not in ("tiny", *SIZES):
         raise UserError(f"There is no --size {size}: choose from tiny, {', '.join(SIZES)}.")
     # With GPT-2's 50,257 tokens, nine tenths of a tiny network's work would be its head.
     tokenizer = flags.get("tokenizer", CHARACTERS if size == "tiny" else "gpt2")
-    vocabulary = _characters_of(texts) if tokenizer == CHARACTERS else read_vocabulary(tokenizer)
+    if tokenizer != CHARACTERS:
+        vocabulary = read_vocabulary(tokenizer)
+    else:
+        vocabulary = _characters_of_examples(texts, template) if texts.has_examples else _characters_of(texts)
+    if texts.has_examples:
+        flags = {"context": EXAMPLES_CONTEXT, **flags}
     if "bigram" in flags:
         recipe = Recipe.of({**BIGRAM, "tokenizer": tokenizer, **flags})
         return recipe, _untrained(skeleton(Bigram, Bigram.config_for(vocabulary.size)), vocabulary)
@@ -113,13 +143,32 @@ def _characters_of(texts: Texts) -> Vocabulary:
     return Vocabulary.of_characters(sorted(characters), END_OF_TEXT if needs_end_token else None)
 
 
-def _check_memory(network: GPT | Bigram, recipe: Recipe, device: str) -> None:
+def _characters_of_examples(texts: Texts, template: str | None) -> Vocabulary:
+    """With those that the template adds. The default template's are all there, so that any role can be served."""
+    renderer = with_template(Vocabulary.of_characters([], END_OF_TEXT), template or DEFAULT_TEMPLATE)
+    characters: set[str] = set()
+
+    def add(messages: Messages) -> None:
+        rendered = render_chat(renderer, messages, add_generation_prompt=True)
+        for text in (rendered, *(message["content"] for message in messages)):
+            characters.update(text.replace(END_OF_TEXT, ""))
+
+    if template is None:
+        add([{"role": role, "content": ""} for role in ("system", "user", "assistant")])
+    for path, _, examples in texts.examples():
+        for example in examples:
+            with naming_example(example, path):
+                add(example.messages)
+    return Vocabulary.of_characters(sorted(characters), END_OF_TEXT)
+
+
+def _check_memory(network: GPT | Bigram, recipe: Recipe, device: str, row_length: int) -> None:
     """An estimate from below. A host that runs out kills the process without a word, where CUDA raises an error."""
     config = network.config
     floats = 2 * network.parameter_count()
     if device == "cpu":  # gradients and AdamW's two moments, and what the backward pass keeps of each token
         per_token = 16 * config.layers * config.width + 3 * config.vocab_size
-        floats = 2 * floats + recipe.batch_size * recipe.context * per_token
+        floats = 2 * floats + recipe.batch_size * row_length * per_token
     if 4 * floats > (free := free_memory()):
         smaller = "vocabulary (--tokenizer characters)" if isinstance(network, Bigram) else "model or --context"
         raise UserError(

@@ -32,6 +32,7 @@ class Record(msgspec.Struct, kw_only=True):
     vocabulary: Vocabulary
     text_digest: str
     reads_tables: bool = True  # runs from format 1 read CSV and .json files as plain text, and go on doing so
+    has_examples: bool = False  # if not, a record is read as one text, even if it has a prompt and a response
     generation_config: dict[str, Any] = {}  # of the model that is being tuned
     losses: list[float] = []  # one a step
     validation_losses: dict[int, float] = {}  # by step

@@ -11,7 +11,8 @@ from model.data.dataset import InputsAndTargets
 from model.errors import UserError
 from model.networks.bigram import Bigram
 from model.networks.gpt2 import GPT
-from model.training.corpus import Corpus
+from model.training.corpus import NOT_LEARNED, Corpus
+from model.training.example_corpus import ExampleCorpus
 from model.training.recipe import Precision
 from model.training.state import State
 
@@ -28,7 +29,7 @@ def compute_dtype(precision: Precision, device: str) -> torch.dtype:
 class Trainer:
     """A new run and a resumed one both begin from a `State`, so they cannot differ."""
 
-    def __init__(self, state: State, corpus: Corpus, device: str) -> None:
+    def __init__(self, state: State, corpus: Corpus | ExampleCorpus, device: str) -> None:
         self.record = state.record
         self.recipe = state.record.recipe
         self.corpus = corpus
@@ -66,8 +67,13 @@ class Trainer:
 
     def validate(self) -> float:
         """Records and returns the mean loss a token on the held-out text."""
-        batches = [(self._measure(batch), len(batch[0])) for batch in self.corpus.validation_batches()]
-        loss = sum(loss * rows for loss, rows in batches) / sum(rows for _, rows in batches)
+        total = 0.0
+        count = 0
+        for inputs, targets in self.corpus.validation_batches():
+            learned = int((targets != NOT_LEARNED).sum())
+            total += learned * self._measure((inputs, targets))
+            count += learned
+        loss = total / count
         if not math.isfinite(loss):
             raise self._divergence(loss)
         self.record.validation_losses[self.record.step] = loss
@@ -91,7 +97,7 @@ class Trainer:
         """The batch and its dropout depend on the seed and the step alone, so no generator has to be saved."""
         random = np.random.default_rng([self.recipe.seed, self.record.step])
         torch.manual_seed(int(random.integers(2**63)))
-        return self.corpus.training_batch(random)
+        return self.corpus.training_batch(random, self.record.step)
 
     def _loss(self, batch: InputsAndTargets) -> Tensor:
         inputs, targets = (tensor.to(self.network.device) for tensor in batch)

@@ -1,4 +1,4 @@
-"""What release 0.1.0 wrote still opens and resumes. The expected values are that release's own.
+"""What earlier versions wrote still opens and resumes. The expected values are those versions' own.
 
 Each fixture is a run stopped after step 3 of 6. Never write one again: add another for a new format.
 """
@@ -51,3 +51,10 @@ def test_a_state_alone_resumes_on_a_file_that_it_read_as_plain_text(name, tmp_pa
     for _ in range(2):  # the second time from the state of today's format that the first wrote
         losses = run(out, [tmp_path / name], resume=True).losses
         assert losses[3:] == pytest.approx([2.53706, 2.51314, 2.55772], abs=1e-4)
+
+
+def test_a_run_of_format_2_that_read_examples_as_text_goes_on_doing_so(tmp_path):
+    shutil.copy(FIXTURES / "format-2.state", tmp_path / STATE)
+    record = run(tmp_path, [FIXTURES / "instructions.jsonl"], resume=True)
+    assert record.losses[3:] == pytest.approx([2.63899, 2.67552, 2.56489], abs=1e-4)
+    assert record.vocabulary.chat_template is None

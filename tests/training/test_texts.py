@@ -35,7 +35,7 @@ def test_the_end_of_each_file_is_held_out_and_never_trained_on(tmp_path):
         return set(tokenizer.decode(torch.cat(batch).flatten().tolist()))
 
     assert tokenizer.decode(corpus.training) == "a" * 30 + "\n" + "b" * 15
-    assert seen(corpus.training_batch(np.random.default_rng(0))) == set("ab\n")
+    assert seen(corpus.training_batch(np.random.default_rng(0), step=0)) == set("ab\n")
     assert seen(*corpus.validation_batches()) == set("YZ\n")
 
 

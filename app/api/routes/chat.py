@@ -1,5 +1,6 @@
 """OpenAI's POST /v1/chat/completions, for checkpoints that have a chat template."""
 
+from itertools import accumulate
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import Request, Response
@@ -12,11 +13,14 @@ from app.api.routes.openai import Few, OpenAIBody, OpenAIFormatter
 from app.api.streaming import GenerationResponse, prepare_request
 from model.engine.completion import Completion
 from model.engine.model_info import ModelInfo
-from model.errors import ParameterError, UserError
+from model.engine.prepare import TOO_LONG_ADVICE
+from model.errors import ContextLengthError, ParameterError, UserError
 from model.limits import PROMPTS
 from model.sampling_params import AlternativeCount, Count
-from model.tokenizers.chat_template import render_chat
+from model.tokenizers.chat_template import Messages, drop_oldest_turns, render_chat
 from model.validation import Items, Text, expecting
+
+REPLY_SHARE = 0.25  # of the context, which dropping turns leaves for a reply of no stated length
 
 
 class TextPart(Body):
@@ -55,19 +59,33 @@ class ChatBody(OpenAIBody):
         default=True, description="End the prompt with the start of the assistant's turn."
     )
     max_tokens: Count | None = Field(default=None, description="By default, up to the context's edge.")  # type: ignore[assignment]
+    truncation: Literal["auto", "disabled"] | None = Field(
+        default=None,
+        description="auto drops the oldest turns until the reply has room. By default, as the server says.",
+    )
     logprobs: bool = Field(default=False, description="Score each token.")
     top_logprobs: AlternativeCount = Field(default=0, description="With this many alternatives.")
 
 
-def render(body: ChatBody, model: ModelInfo) -> str:
+def render(body: ChatBody, model: ModelInfo, prompt_limit: int | None) -> str:
+    """With a `prompt_limit`, the oldest turns are dropped until there are no more tokens than that."""
     tokenizer = model.tokenizer
     if not (tokenizer and tokenizer.chat_template):
-        raise ParameterError(
-            "This model has no chat template, so it takes no `messages`: use /v1/completions.", "messages"
-        )
+        advice = "use /v1/completions, or start the server with --chat-template"
+        raise ParameterError(f"This model has no chat template, so it takes no `messages`: {advice}.", "messages")
+
+    def text_of(messages: Messages) -> str:
+        return render_chat(tokenizer.vocabulary, messages, body.add_generation_prompt)
+
+    def fits(messages: Messages) -> bool:
+        """A text that is far too long is not tokenized to its end."""
+        assert prompt_limit is not None
+        counts = accumulate(map(len, tokenizer.encode_stream([text_of(messages)])))
+        return all(count <= prompt_limit for count in counts)
+
     messages = [message.for_template() for message in body.messages]
     try:
-        return render_chat(tokenizer, messages, body.add_generation_prompt)
+        return text_of(messages if prompt_limit is None else drop_oldest_turns(messages, fits))
     except UserError as error:
         raise ParameterError(str(error), "messages") from None
 
@@ -107,11 +125,21 @@ async def chat_completions(request: Request) -> Response:
     model = context.model
     if body.top_logprobs and not body.logprobs:
         raise ParameterError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+    max_tokens = model.open_ended_length if body.max_tokens is None else body.max_tokens
     size = 16 * len(body.messages)  # a message takes about as long to render as this many characters to tokenize
-    prompt = await in_thread_if_large(request, size, lambda: render(body, model))
+    prompt_limit = None
+    if (body.truncation or context.worker.settings.chat_truncation) == "auto":
+        reply_room = max_tokens if max_tokens < model.context else int(REPLY_SHARE * model.context)
+        prompt_limit = model.context - reply_room
+        size = (size + context.body_bytes) * len(body.messages).bit_length()  # for each try of a binary search
+    prompt = await in_thread_if_large(request, size, lambda: render(body, model, prompt_limit))
     params = body.sampling_params(
-        max_tokens=model.open_ended_length if body.max_tokens is None else body.max_tokens,
+        max_tokens=max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
     )
-    prepared = await prepare_request(request, [prompt], params, body.stream, start_tokens=False)
+    try:
+        prepared = await prepare_request(request, [prompt], params, body.stream, start_tokens=False)
+    except ContextLengthError as error:
+        advice = 'set `truncation` to "auto" to drop the oldest turns, or ' if prompt_limit is None else ""
+        raise ContextLengthError(str(error).replace(TOO_LONG_ADVICE, advice + TOO_LONG_ADVICE), error.param) from None
     return GenerationResponse(request, prepared, ChatFormatter(context, body.stream_options), body.stream)
