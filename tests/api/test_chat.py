@@ -2,10 +2,12 @@
 
 import json
 import random
+from typing import Literal
 
 import openai
 import pytest
 import torch
+from pydantic import BaseModel
 
 import model
 from app.commands.launch import launch
@@ -57,6 +59,18 @@ def test_it_answers_and_stops(completions, history):
         [choice] = completions.create(**request).choices
         assert (choice.message.content, choice.finish_reason) == (answer, "stop")
         assert "".join(chunk.choices[0].delta.content for chunk in completions.create(**request, stream=True)) == answer
+
+
+def test_the_client_parses_a_reply_into_a_pydantic_model(completions):
+    class Animal(BaseModel):
+        legs: int
+
+    class Other(BaseModel):  # which the model never saw
+        clucks: Literal["hen", "cow"]
+
+    options = {"model": "tuned", "messages": chat("json"), "temperature": 0}
+    assert completions.parse(response_format=Animal, **options).choices[0].message.parsed == Animal(legs=4)
+    assert isinstance(completions.parse(response_format=Other, **options).choices[0].message.parsed, Other)
 
 
 def test_the_library_gives_the_same_answer(tuned):
