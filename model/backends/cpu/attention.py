@@ -213,7 +213,7 @@ def compute(task: Task, layout: CacheLayout, attention_scale: float, floats: Poi
 
 @inlined
 def attend(buffers: Buffers, batch: Batch, phase: Phase, rows: Rows, number: int, floats: Pointer) -> None:
-    """Replaces a tile's queries by their results.
+    """Replaces a tile's queries by their results. `number` counts through every tile's heads.
 
     A row's sums have the same terms in any tile: later rows' tokens only add zeros.
     """

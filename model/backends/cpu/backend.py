@@ -1,9 +1,11 @@
 """The CPU back end: owns the memory, and hands each step to the threads."""
 
 import mmap
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from model.backends.base import Backend
@@ -26,7 +28,7 @@ THREAD_GAP = 1 << 16
 FEW = 4  # rows of logits that one thread is through with before another has woken
 
 
-def lone_phase(kind: Kind) -> np.ndarray:
+def lone_phase(kind: Kind) -> NDArray[Any]:
     phases = np.zeros(1, PHASE)
     phases["kind"] = kind
     return phases

@@ -1,9 +1,8 @@
 """The key/value cache: how a token gets into it, and the tile that multiplies by what is there.
 
-Each token's key and value, in each head, is rotated (rounding.py) and rounded with a scale of its own. In a page,
-a head has them as 16 x 16 *blocks*: keys are [dimension, token] and values are [token,
-dimension], so one tile serves both of attention's products. A block is two lines (lines.py), each of eight inputs by
-sixteen outputs.
+Each token's key and value, in each head, is rotated (rounding.py) and rounded with a scale of its own. A page holds a
+head's as 16 x 16 *blocks*. Keys are [dimension, token] and values are [token, dimension], so one tile serves both of
+attention's products. A block is two lines (lines.py), each of eight inputs by sixteen outputs.
 """
 
 from typing import Any, NamedTuple

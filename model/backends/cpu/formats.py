@@ -13,7 +13,7 @@ SCALES_BYTES = 2 * PAGE * 4  # a head's fp32 scales in a page: one for each toke
 class Bits(NamedTuple):
     weights: int  # at 8, the activations are rounded to 8 bits too; otherwise to 16
     keys: int
-    values: int
+    values: int  # 8 or 12: they are summed over a whole context in one int32
 
 
 BITS: dict[Weights, Bits] = {
