@@ -15,8 +15,9 @@ from model.hub import REPOSITORIES
 ROUNDS = 3
 LONG_TEXT = {"type": "string", "minLength": 2000}  # so that every stream writes all its tokens
 ON_TEAM: dict[str, dict[str, Any]] = {
-    "regex": {"regex": "[A-Za-z ,.]{2000,}"},
-    "json_schema": {
+    "a regex": {"regex": r"( ?[A-Za-z]+[,.]?)+"},
+    "a regex that counts characters": {"regex": "[A-Za-z ,.]{2000,}"},
+    "a JSON Schema": {
         "json_schema": {
             "properties": {"title": {"type": "string"}, "story": LONG_TEXT},
             "required": ["title", "story"],

@@ -24,8 +24,15 @@ COLUMNS = {
 }
 
 
+def _prose_of_pythons_manual() -> list[str]:
+    """Its tables and code take so many tokens that a long prompt cut from them would not fit the context."""
+    lines = (line.strip() for topic in topics.values() for line in topic.splitlines())
+    return [line for line in lines if sum(map(str.isalpha, line)) > len(line) * 2 / 3]
+
+
 def prompt_text(file: Path | None, column: str | None = None) -> str:
-    text = " ".join(" ".join(read_documents(file, column) if file else topics.values()).split())
+    parts = read_documents(file, column) if file else _prose_of_pythons_manual()
+    text = " ".join(" ".join(parts).split())
     if len(text) < (least := 10 * max(load.prompt_chars for load in WORKLOADS.values())):
         raise UserError(f"{file} is too short to cut different prompts from: it needs {least} characters.")
     return text

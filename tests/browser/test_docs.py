@@ -24,7 +24,7 @@ def test_docs_render_offline_with_an_example_of_every_body(open_tab, server):
         block.locator(".opblock-summary-control").click()
         for body in bodies:
             block.locator(".examples-select select").select_option(body.__name__)
-            example = body.model_config["json_schema_extra"]["examples"][0]
+            example = body.example
             shown = block.locator(".body-param__example")
             expect(shown).to_contain_text(f'"{next(iter(example))}"')
             assert json.loads(shown.text_content()) == example

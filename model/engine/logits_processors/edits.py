@@ -55,19 +55,21 @@ class LogitEdits:
 
     def apply_bans(self) -> None:
         """A row's bans are lifted if they would leave it nothing to draw. `allow_only` always holds."""
-        vocab_size = self.logits.shape[1]
-        rows_allowed = list(self.allowed)
-        for first in range(0, len(rows_allowed), self._masks_at_once()):
-            rows = rows_allowed[first : first + self._masks_at_once()]
-            masks = self.staging.upload(np.concatenate([self.allowed[row] for row in rows]))
-            amounts = _bit_table(self.logits.device).index_select(0, masks.int()).view(len(rows), -1)
-            self.logits.index_add_(0, self.staging.upload(np.array(rows)), amounts[:, :vocab_size])
+        if self.allowed:
+            self._mask(list(self.allowed))
         if self.banned:
             self._ban_unless_all(*(np.concatenate(column) for column in zip(*self.banned, strict=True)))
 
-    def _masks_at_once(self) -> int:
-        """On a CPU, few enough to stay in its cache."""
-        return 2 if self.logits.is_cpu else 64
+    def _mask(self, rows: list[int]) -> None:
+        vocab_size = self.logits.shape[1]
+        table = _bit_table(self.logits.device)
+        masks = self.staging.upload(np.stack([self.allowed[row] for row in rows])).int()
+        if self.logits.is_cpu:  # a row at a time stays in the cache, and is several times faster
+            for row, mask in zip(rows, masks, strict=True):
+                self.logits[row].add_(table.index_select(0, mask).view(-1)[:vocab_size])
+        else:
+            amounts = table.index_select(0, masks.view(-1)).view(len(rows), -1)
+            self.logits.index_add_(0, self.staging.upload(np.array(rows)), amounts[:, :vocab_size])
 
     def _ban_unless_all(self, rows: Indices, tokens: Ints) -> None:
         vocab_size = self.logits.shape[1]
