@@ -55,7 +55,7 @@ def _prepare(tasks: Iterator[Task[Outcome]]) -> Prepared:
             message = f"The texts come to over {limits.TOKENS} tokens, which is the limit: split the request."
             raise ParameterError(message, "text")
         taken.append(task)
-    return Prepared(taken, [list(task.windows()) for task in taken], tokens, sum(task.entries for task in taken))
+    return Prepared(taken, [list(task.windows()) for task in taken], tokens, sum(task.entries() for task in taken))
 
 
 async def respond(

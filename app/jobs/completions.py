@@ -1,13 +1,16 @@
 """The job of `gpt2-server batch`."""
 
 import difflib
+import re
 from collections.abc import Generator, Iterator
+from functools import lru_cache
+from itertools import filterfalse
 from typing import Any
 
 import msgspec
 
 from app.jobs.job import Fields, Job
-from app.jobs.source import Record, Source
+from app.jobs.source import MOST_COLUMNS, Record, Source
 from app.logs import log
 from model import LLM, SamplingParams
 from model.engine.results import Choice, Result
@@ -16,6 +19,13 @@ from model.errors import UserError
 PROMPT = "prompt"
 _LIKE_A_MISSPELLING = 0.85  # on difflib's scale
 _OPTIONS = {*SamplingParams.model_fields, *SamplingParams.aliases, *SamplingParams.unsupported}
+_BY_LETTERS = {name.replace("_", ""): name for name in _OPTIONS}
+
+
+@lru_cache(MOST_COLUMNS)
+def _option_of(column: str) -> str | None:
+    """A spreadsheet's "Max Tokens" is `max_tokens`."""
+    return _BY_LETTERS.get(re.sub(r"[\s_-]", "", column).casefold())
 
 
 class BatchJob(Job[Result]):
@@ -32,8 +42,8 @@ class BatchJob(Job[Result]):
     def check(self, source: Source) -> None:
         if not any(map(_is_prompt, source.text_columns)):
             return
-        self._may_have_logprobs |= "logprobs" in source.columns
-        for name in sorted(source.columns.keys() - _OPTIONS):
+        self._may_have_logprobs |= "logprobs" in map(_option_of, source.columns)
+        for name in filterfalse(_option_of, source.columns):
             for option in difflib.get_close_matches(name.lower(), _OPTIONS, 1, _LIKE_A_MISSPELLING):
                 log.warning("The column %r is not an option, so it is only copied. Did you mean %r?", name, option)
 
@@ -43,7 +53,8 @@ class BatchJob(Job[Result]):
     def _item(self, record: Record) -> tuple[Any, SamplingParams] | UserError:
         try:
             prompt = record.value(record.column)
-            options = {name: value for name, value in record.fields.items() if name in _OPTIONS and value != ""}
+            fields = record.fields.items()
+            options = {option: value for name, value in fields if (option := _option_of(name)) and value != ""}
             if not (options and _is_prompt(record.column)):
                 return prompt, self.defaults
             return prompt, self.defaults.model_copy(update=SamplingParams.parse(options).given())

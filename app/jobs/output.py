@@ -49,9 +49,13 @@ class Output:
     progress = Progress()
 
     def write(self, data: bytes, records: int = 0, errors: int = 0) -> None:
-        with writing(Path("Standard output")):
+        try:
             sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()
+        except BrokenPipeError:  # as from `head`. The command line ends quietly
+            raise
+        except OSError as error:
+            raise UserError(f"Standard output cannot be written ({error.strerror}): make room.") from error
         self.progress = self.progress.after(data, records, errors)
 
     def save(self) -> None:

@@ -44,7 +44,9 @@ class ScoreJob(Job[Score]):
     def _item(self, record: Record) -> tuple[Any, Any] | UserError:
         try:
             text = record.value(record.column)
-            return text, self.context if self.context_column is None else record.value(self.context_column)
+            if self.context_column is None:
+                return text, self.context
+            return text, record.value(self.context_column, may_be_null=True)
         except UserError as error:
             return error.with_traceback(None)
 

@@ -11,7 +11,8 @@ from tempfile import TemporaryFile, gettempdir
 from typing import IO, Any, NamedTuple
 
 from model.data.columns import TEXT, choose_column, find_column
-from model.data.inputs import STANDARD_INPUT, Input, Row, files_in, open_input
+from model.data.inputs import PARQUET, STANDARD_INPUT, Input, Row, files_in, open_input
+from model.data.json_rows import looks_like_json
 from model.data.records import PLAIN_SUFFIXES, SAMPLE_ROWS, lines_of, table_of
 from model.errors import UserError
 from model.files import writing
@@ -25,18 +26,20 @@ class Record(NamedTuple):
     column: str  # the one to work on. A bad record may lack it
     place: str  # to begin a message with. It is the same however the path was spelled
     fault: str | None  # why it could not be read, as the rest of a sentence
+    has_nulls: bool  # as JSON has. In a table, an empty cell stands for one
 
-    def value(self, column: str) -> Any:
-        """An empty cell, or a null, is an empty text."""
+    def value(self, column: str, may_be_null: bool = False) -> Any:
+        """Raises UserError for a bad record."""
         if self.fault:
             raise UserError(f"{self.place} {self.fault}")
         name = column if column in self.fields else find_column(column, self.fields)
-        if name is None:
+        value = None if name is None else self.fields[name]
+        is_null = value is None or (value == "" and not self.has_nulls)
+        if name is None or (is_null and not may_be_null):
             raise UserError(f"{self.place} has no {column!r}.")
-        value = self.fields[name]
         if isinstance(value, str) and _UNDECODED.search(value):
             raise UserError(f"{self.place} is not UTF-8 text: save it as UTF-8.")
-        return "" if value is None else value
+        return value
 
 
 class Source:
@@ -84,8 +87,9 @@ class Source:
                 sample = list(islice(rows, SAMPLE_ROWS))
                 if file not in self._chosen:
                     self._chosen[file] = self._choose_column([row for row in sample if row.fields])
+                has_nulls = source.head.startswith(PARQUET) or looks_like_json(source.sample)
                 for row in chain(sample, rows):
-                    yield Record(row.fields, self._chosen[file], f"Line {row.line}{within}", row.fault)
+                    yield Record(row.fields, self._chosen[file], f"Line {row.line}{within}", row.fault, has_nulls)
 
     def _rows_of(self, source: Input) -> Iterator[Row]:
         column = self._column

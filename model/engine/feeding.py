@@ -15,7 +15,7 @@ from model.engine.request import Measure, Prompt, Request
 from model.engine.results import Result, result_of
 from model.engine.tasks import Outcome, Task, request_for
 from model.engine.thread import EngineThread, LocalGeneration, Report
-from model.errors import NotFiniteError, UserError
+from model.errors import NotFiniteError, ParameterError, UserError
 
 BATCHES_AHEAD = 2  # the engine holds this many batches of generations at a time
 MOST_OVERTAKING = 64  # batches that may be started behind the oldest generation, to wait for it when they finish
@@ -44,18 +44,19 @@ def run_generations(
                     continue
                 running[number] = LocalGeneration(request, thread.model, number, inbox, report, streamed)
                 thread.start(running[number])
-                room -= request.samples
+                room -= request.width
             if not running:
                 return
             whose, reported, is_last = inbox.get()
-            if isinstance(reported, Exception) and not isinstance(reported, NotFiniteError):
+            has_failed = isinstance(reported, NotFiniteError | ParameterError)
+            if isinstance(reported, Exception) and not has_failed:  # the engine itself has stopped
                 raise reported
             if whose not in running:  # a further sample of a request that has failed
                 continue
-            if isinstance(reported, NotFiniteError):
+            if has_failed:
                 thread.abandon(running[whose])
             if is_last:
-                room += running.pop(whose).request.samples
+                room += running.pop(whose).request.width
             yield whose, reported
     finally:
         for generation in running.values():

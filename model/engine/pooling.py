@@ -29,7 +29,7 @@ class _PoolingTask(Task[Outcome]):
         """Sums the outputs from token `first` on."""
         self.ids = ids
         self.first = first
-        self.columns = self.entries = model.width
+        self.columns = model.width
         self.token_count = len(ids)
 
     def windows(self) -> Iterator[Prompt]:
@@ -70,7 +70,9 @@ class ClassifyTask(_PoolingTask[Classification]):
             while len(ids) > 1 and ids[-1] == self.classifier.skipped_id:
                 ids.pop()
         super().__init__(model, ids, len(ids) - 1)
-        self.entries = model.width // 8 + 2 * len(self.classifier.labels)  # the vector is held too, as bytes
+
+    def entries(self) -> int:
+        return 2 * len(self.classifier.labels) + self.columns // 8  # the vector is held too, but only as bytes
 
     def outcome_of(self, rows: NDArray[np.float64]) -> Classification:
         logits = self.classifier.logits(rows[0])

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -97,34 +98,44 @@ class Scorer:
         self._last_context: tuple[str, list[int]] = ("", [])
 
     def task(self, text: str, context: str = "") -> "ScoreTask":
-        """The two are tokenized as one. A token that reaches from the context into the text belongs to the text."""
         if context != self._last_context[0]:
             self._last_context = (context, self.model.encode(context, "context"))
-        context_ids = self._last_context[1]
-        before = context + self.params.separator if context and text else context
-        ids = self.model.encode(before + text, "text")
-        first = len(context_ids)
-        if before != context or ids[:first] != context_ids:
-            first = bisect_right(_character_offsets(self.tokenizer, before + text)[:, 1], len(before))
-        return ScoreTask(self, text, before, self.start_ids + ids, len(self.start_ids) + first)
+        return ScoreTask(self, text, *self._last_context)
 
 
 class ScoreTask(Task[Score]):
-    def __init__(self, scorer: Scorer, text: str, before: str, ids: list[int], first: int) -> None:
-        """`ids` are those of the start, of `before` and of `text`. The text's own begin at `first`."""
+    """The context and the text are tokenized as one. A token that reaches into the text belongs to the text."""
+
+    def __init__(self, scorer: Scorer, text: str, context: str, context_ids: list[int]) -> None:
         self.scorer = scorer
         self.text = text
-        self.before = before
-        self.ids = ids
-        self.first = first
+        self.before = context + scorer.params.separator if context and text else context
+        ids = scorer.model.encode(self.before + text, "text")
+        self.ids = scorer.start_ids + ids
         self.measure = scorer.measure
         self.columns = len(SCORE_COLUMNS[self.measure])
-        self.token_count = len(ids)
-        self.entries = len(Score.__struct_fields__)
-        if scorer.params.detail == "words":
-            self.entries += len(text.split()) * len(WordScore.__struct_fields__)
-        elif scorer.params.detail == "tokens":
-            self.entries += (len(ids) - first) * len(TokenScore.__struct_fields__)
+        self.token_count = len(self.ids)
+        is_cut_cleanly = self.before == context and ids[: len(context_ids)] == context_ids
+        self._context_tokens = len(context_ids) if is_cut_cleanly else None
+
+    def _offsets(self) -> NDArray[np.intp]:
+        return _character_offsets(self.scorer.tokenizer, self.before + self.text)
+
+    @cached_property
+    def first(self) -> int:
+        """Where the text's own tokens begin. Offsets take memory, so a server first looks at `token_count`."""
+        count = self._context_tokens
+        if count is None:
+            count = bisect_right(self._offsets()[:, 1], len(self.before))
+        return len(self.scorer.start_ids) + count
+
+    def entries(self) -> int:
+        entries = len(Score.__struct_fields__)
+        if self.scorer.params.detail == "words":
+            entries += len(self.text.split()) * len(WordScore.__struct_fields__)
+        elif self.scorer.params.detail == "tokens":
+            entries += (len(self.ids) - self.first) * len(TokenScore.__struct_fields__)
+        return entries
 
     def windows(self) -> Iterator[Prompt]:
         count = len(self.ids)
@@ -147,7 +158,7 @@ class ScoreTask(Task[Score]):
         if detail == "text":
             return score
 
-        offsets = _character_offsets(self.scorer.tokenizer, self.before + self.text)
+        offsets = self._offsets()
         offsets = (offsets[len(offsets) - len(ids) :] - len(self.before)).clip(min=0)
         if detail == "words":
             rows = np.concatenate([np.full((unscored, self.columns), np.nan), rows])

@@ -22,7 +22,6 @@ class Task(ABC, Generic[Outcome]):
     measure: Measure
     columns: int  # of what the engine measures
     token_count: int  # as reported in the usage
-    entries = 0  # about how many numbers and strings its outcome holds
     name = "this text"  # for messages
 
     @abstractmethod
@@ -32,6 +31,10 @@ class Task(ABC, Generic[Outcome]):
     @abstractmethod
     def outcome_of(self, rows: NDArray[np.float64]) -> Outcome:
         """From the rows of all its windows, which are finite."""
+
+    def entries(self) -> int:
+        """About how many numbers and strings its outcome holds."""
+        return self.columns
 
     def rows_in(self, result: bytes) -> int:
         return len(result) // (self.columns * np.float32().itemsize)

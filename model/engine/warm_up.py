@@ -7,8 +7,9 @@ import numpy as np
 
 from model import limits
 from model.backends.base import Backend
+from model.backends.scores import ScoreQuery
 from model.backends.staging import Staging
-from model.backends.step import Capacity, Draws, Step
+from model.backends.step import Capacity, Draws, Step, padded_vocab
 from model.engine.constraints import bitmask_of
 from model.engine.logits_processors.edits import LogitEdits
 from model.engine.logprobs import StepLogprobs
@@ -31,6 +32,8 @@ def warm_up(backend: Backend, staging: Staging, capacity: Capacity, context: int
     plan = StepPlan(step, slots=zeros, positions=zeros, releases=zeros, speculative=False, windows_read=[])
 
     logits = backend.forward(step)
+    boundaries = np.ones(padded_vocab(capacity.vocab_size), np.float32)
+    staging.download(backend.score(ScoreQuery(picks, picks, boundaries, wants_details=True), staging.upload))
     logprobs = StepLogprobs(backend, plan, table)
     _edit_everything(LogitEdits(logits, staging), capacity, context)
     logprobs.complete(backend.draw(step), staging)

@@ -67,13 +67,16 @@ def as_json(value):
 
 
 def test_score_keeps_the_other_columns(run, llm):
-    Path("in.csv").write_text("id;sentence;before;logprob\n7;the cat.;see;-1.5\n8;;;\n")
-    done = run("score", "in.csv", "--column=sentence", "--context-column=before", "--separator= ", "--detail=words")
-    first, second = map(json.loads, done.stdout.splitlines())
+    Path("in.csv").write_text("id;sentence;before;logprob\n7;the cat.;see;-1.5\n8;dog;;\n9;;see;\n")
+    done = run(
+        "score", "in.csv", "--column=sentence", "--context-column=before", "--separator= ", "--detail=words", status=3
+    )
+    first, second, third = map(json.loads, done.stdout.splitlines())
     kept = {"id": "7", "sentence": "the cat.", "before": "see", "input_logprob": "-1.5"}
     assert first == kept | as_json(llm.score("the cat.", "see ", "words"))
-    assert (second["id"], second["token_count"], second["perplexity"]) == ("8", 0, None)
-    assert done.stderr == "2 records, 0 errors.\n"
+    assert second["logprob"] == llm.score("dog").logprob
+    assert (third["id"], third["error"]) == ("9", "Line 4 has no 'sentence'.")
+    assert done.stderr == "3 records, 1 error.\n"
 
 
 def test_a_table_has_a_row_for_each_word_and_no_formula(run, llm):
@@ -140,18 +143,27 @@ def test_batch_takes_bodies_with_the_flags_as_defaults(run, llm, caplog):
     assert "Did you mean 'temperature'" in caplog.text
 
 
+def test_a_constraint_that_fails_in_the_engine_stops_nothing(run):
+    stuck = {"prompt": "ab", "regex": "aZ", "n": 2}  # the vocabulary has no Z
+    write_lines("in.jsonl", [stuck, {"prompt": "ab", "choice": ["yes"]}])
+    run("batch", "in.jsonl", "--out=out.jsonl", status=3)
+    failed, chosen = read_lines("out.jsonl")
+    assert "cannot be followed" in failed["error"]
+    assert chosen["text"] == "yes"
+
+
 @pytest.mark.parametrize(
     ("name", "contents", "kept"),
     [
         ("in.txt", "one\n\ntwo\n", "prompt"),
         ("in.csv", "prompt\none\ntwo\n", "prompt"),
-        ("in.csv", "prompt,temperature\none,1.0\ntwo,\n", "prompt"),
+        ("in.csv", "Prompt,Max Tokens,top_p\none,5,1.0\ntwo,5,\n", "Prompt"),
         ("in.csv", "text,temperature\none,hot\ntwo,cold\n", "input_text"),  # no `prompt`, so these are no options
     ],
 )
 def test_batch_reads_prompts_from_lines_and_tables(run, llm, name, contents, kept):
     Path(name).write_text(contents)
-    run("batch", name, "--out=out.csv", "--max-tokens=5", "--seed=2")
+    run("batch", name, "--out=out.csv", "--max-tokens=1" if "Max Tokens" in contents else "--max-tokens=5", "--seed=2")
     expected = [(prompt, llm.generate(prompt, max_tokens=5, seed=2).text) for prompt in ("one", "two")]
     assert [(row[kept], row["text"]) for row in read_table("out.csv")] == expected
 
