@@ -7,6 +7,8 @@ import itertools
 SECTIONS = [
     "options",
     "interfaces",
+    "scoring",
+    "tasks",
     "latency",
     "startup",
     "llm",

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ from app.commands.launch import Launched, launch
 
 Table = Iterator[list[str]]
 TEXT = prompt_text(None)
+PROSE = " ".join(TEXT.split())
+SENTENCES = list(dict.fromkeys(re.findall(r"(?<=\. )[A-Z][a-z ,]{25,130}\.", PROSE)))
 MODELS = ["distilgpt2", "gpt2", "gpt2-medium"]
 
 
