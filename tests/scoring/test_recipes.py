@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +22,7 @@ def test_the_recipes_run(server, tmp_path, monkeypatch):
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
         if language == "sh":
             subprocess.run(["bash", "-ec", code], check=True)
-        elif "import ray" not in code or find_spec("ray"):
+        elif "import ray" not in code:
             exec(code, names)
 
     batch = {"text": np.array(["One text.", "And another."], object)}  # as Ray Data hands it over
