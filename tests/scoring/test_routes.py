@@ -62,6 +62,7 @@ def test_openais_client_and_langchain_get_the_librarys_embeddings(server, gpt2):
         ("/score", {"text": []}, "1 to 2048 texts"),
         ("/score", {"text": ["a"] * 2049}, "1 to 2048 texts"),
         ("/score", {"text": "a", "context": ["b", "c"]}, "2 entries for 1 texts"),
+        ("/score", {"text": "a", "context": [""] * 2049}, "`context` should hold 1 to 2048"),
         ("/score", {"text": "a", "details": "words"}, "Did you mean `detail`"),
         ("/score", {"text": " a" * 262_144}, "over 262144 tokens"),
         ("/score", {"text": ["a"] * 2000, "context": " " * 5000}, "over 8388608 characters"),

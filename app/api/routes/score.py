@@ -37,6 +37,7 @@ async def score(request: Request) -> Response:
     """The log-probability of each text, and of its words or tokens."""
     body = await read_body(request, ScoreBody)
     check_count(body.text, "text")
+    check_count(body.context, "context")
     texts = read_texts(body.text)
     contexts = read_contexts(body.context, len(texts.items))
     scorer = Scorer(context_of(request).model, body)
