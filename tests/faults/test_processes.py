@@ -30,7 +30,7 @@ def run_engine(self, run=supervisor.Supervisor.run_engine):
     from model.backends.cpu.backend import CpuBackend
 
     def forward(self, step, forward=CpuBackend.forward):
-        if step.tokens.tolist()[-3:] == [6, 6, 6]:
+        if step.tokens.tolist().count(6) >= 3:
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
         if len(step.tokens) > 900:
             time.sleep(3)
