@@ -35,9 +35,18 @@ function choice(alternative, drawn, onclick) {
 function place() {
   if (!current) return;
   const [token] = [...current.getClientRects()].sort((a, b) => b.width - a.width); // its space may be on the line above
-  const fitsBelow = token.bottom + panel.offsetHeight + MARGIN < innerHeight;
-  panel.style.left = `${Math.min(token.left - MARGIN, output.getBoundingClientRect().right - panel.offsetWidth)}px`;
-  panel.style.top = `${fitsBelow ? token.bottom : token.top - panel.offsetHeight}px`;
+  const { offsetWidth: width, offsetHeight: height } = panel;
+  const area = output.getBoundingClientRect();
+  const floor = Math.min(innerHeight, $("results").getBoundingClientRect().top) - MARGIN; // it never covers a button
+  let left = token.left - MARGIN;
+  let top = token.bottom;
+  if (top + height > floor) top = token.top - height;
+  if (top < Math.max(area.top, 0)) {
+    top = floor - height;
+    left = token.right + width < area.right ? token.right : token.left - width;
+  }
+  panel.style.left = `${Math.max(MARGIN, Math.min(left, area.right - width))}px`;
+  panel.style.top = `${top}px`;
 }
 
 export function closeAlternatives() {
@@ -103,7 +112,7 @@ export function offerAlternatives(currentDraft, onPick) {
     area.addEventListener("keydown", press);
   }
   output.addEventListener("focus", (event) => {
-    if (output.matches(":focus-visible") && !panel.contains(event.relatedTarget)) open($("tokens").firstChild);
+    if (output.matches(":focus-visible") && !panel.contains(event.relatedTarget)) moveTo($("tokens").lastChild);
   });
   output.addEventListener("click", (event) => open(event.target.closest(".token")));
   for (const type of ["focusin", "pointerdown"]) {

@@ -7,19 +7,28 @@ export const apiKey = {
   set: (key) => sessionStorage.setItem(KEY, key.trim()),
 };
 
-export class Unauthorized extends Error {}
+/** `field` is the id of the input that caused it, if one did. */
+export class FieldError extends Error {
+  constructor(message, field) {
+    super(message);
+    this.field = field;
+  }
+}
+
+export class Refusal extends FieldError {}
 
 async function send(path, body, signal) {
   const headers = { "Content-Type": "application/json" };
+  if (/[^ -~]/.test(apiKey.get())) throw new FieldError("An API key has ASCII characters only.", "key");
   if (apiKey.get()) headers.Authorization = `Bearer ${apiKey.get()}`;
   const request = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
   const response = await fetch(path, request).catch(() => {
     throw new Error("The server cannot be reached. Is it still running?");
   });
   if (response.ok) return response;
-  if (response.status === 401) throw new Unauthorized();
-  const reply = await response.json().catch(() => ({})); // a proxy's error page is not JSON
-  throw new Error(reply.error?.message ?? `The server answered with status ${response.status}.`);
+  const { error } = await response.json().catch(() => ({})); // a proxy's error page is not JSON
+  const message = error?.message ?? `The server answered with status ${response.status}.`;
+  throw new Refusal(message, response.status === 401 ? "key" : error?.param);
 }
 
 export const call = async (path, body, signal) => (await send(path, body, signal)).json();

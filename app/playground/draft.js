@@ -38,7 +38,8 @@ export class Draft {
     Object.assign(this, fields, { model, prompt });
   }
 
-  static async begin(model, text, healing, signal) {
+  /** A space at the end is always healed, since a token has its space in front. A word is only if `finishWord`. */
+  static async begin(model, text, finishWord, signal) {
     if (!model.has_tokenizer) {
       const leadIds = parseIds(text);
       return new Draft(model, leadIds, { lead: leadIds.join(" "), leadIds });
@@ -48,12 +49,33 @@ export class Draft {
     const { tokens: ids, token_strs: texts } = await call("tokenize", { prompt, return_token_strs: true }, signal);
     const tail = ids.map((token_id, index) => ({ token_id, token: texts[index] })).slice(-MOST_HEALED);
     const last = tail.at(-1) ?? { token: "" };
-    const heals = healing && ids.length > 1 && /[\s\p{L}\p{N}]$/u.test(last.token) && !tail.some(isPartial);
+    const isUnfinished = last.token.endsWith(" ") || (finishWord && /[\p{L}\p{N}]$/u.test(last.token));
+    const heals = isUnfinished && ids.length > 1 && !tail.some(isPartial);
     return new Draft(model, text, { lead: text, leadIds: ids, tail: heals ? tail : null });
   }
 
   get text() {
     return this.lead + joined(this.tokens);
+  }
+
+  /** The text as somebody would type it: with no end-of-text token, and no half of a character. */
+  get editableText() {
+    const last = this.tokens.length - 1;
+    const gap = (index) => (index === last ? "" : "\n\n");
+    const pieces = this.tokens.map((token, index) => (token.finish_reason === "stop" ? gap(index) : token.text));
+    return this.lead + pieces.join("").replaceAll(BROKEN, "");
+  }
+
+  /** Token ids mean something else to another model, so that one begins again from the text. */
+  async forModel(model, signal) {
+    const isSame = JSON.stringify(model) === JSON.stringify(this.model);
+    return isSame ? this : Draft.begin(model, this.editableText, false, signal);
+  }
+
+  /** A copy with all of the text as its prompt, and so with no tints or alternatives. */
+  flattened() {
+    const leadIds = [...this.leadIds, ...this.tokens.map((token) => token.token_id)];
+    return new Draft(this.model, this.prompt, { ...this, lead: this.text, leadIds, tokens: [] });
   }
 
   /** A copy that keeps this many tokens. */
@@ -79,7 +101,6 @@ export class Draft {
     this.request = { prompt: this.prompt, ...options };
     if (this.tail) this.request.token_healing = true;
     if (length + options.max_tokens > this.model.max_total_tokens) this.request.sliding_window = true;
-    onChange();
 
     const started = performance.now();
     for await (const event of stream({ ...this.request, logprobs: ALTERNATIVES }, signal)) {

@@ -1,140 +1,188 @@
 // What the buttons and the shortcuts do.
 
 import { closeAlternatives, offerAlternatives } from "./alternatives.js";
-import { apiKey, call, Unauthorized } from "./api.js";
+import { apiKey, call } from "./api.js";
 import { offerCopying } from "./copy.js";
 import { $, element } from "./dom.js";
 import { Draft } from "./draft.js";
 import { EXAMPLES } from "./examples.js";
-import { showDraft } from "./output.js";
-import { samplingOptions, suitDefaults } from "./settings.js";
+import { History } from "./history.js";
+import { showDraft, showDraftSoon } from "./output.js";
+import { clearProblem, showProblem } from "./problem.js";
+import { changedSettings, restoreSettings, samplingOptions, suitDefaults } from "./settings.js";
+import { loadWork, saveWork } from "./storage.js";
 
 const MODIFIER = /Mac|iPhone|iPad/.test(navigator.platform) ? "⌘" : "Ctrl";
-const UNDO_STEPS = 50;
+const PATIENCE_MS = 1500; // before the page says that it is waiting
 
-let model = null; // the reply of /info
-let history = []; // each a draft, and the `start` that it was written from; the last one is shown
+const saved = loadWork();
+const history = new History(saved.step);
 let running = null; // the AbortController of the request under way
+let typedInPrompt = false; // since the page last replaced it, so that the browser has something to undo there
 
-const currentDraft = () => history.at(-1).draft;
+const currentDraft = () => history.current.draft;
+const enable = (id, enabled) => $(id).setAttribute("aria-disabled", !enabled); // `disabled` would take the focus away
 
-function showProblem(error) {
-  const locked = error instanceof Unauthorized;
-  const advice = apiKey.get()
-    ? "The server did not accept this API key. Check it, and enter it again."
-    : "This server needs an API key: the one given to it as --api-key or GPT2_API_KEY. Enter it under “API key”.";
-  Object.assign($("problem"), { textContent: locked ? advice : (error?.message ?? ""), hidden: !error });
-  $("key").setAttribute("aria-invalid", locked);
-  if (locked) $("key").focus();
-  else if (error) $("problem").scrollIntoView({ block: "nearest" });
-}
-
-async function loadModel() {
-  model = await call("info");
+/** Asks each time, because the server may have been restarted with another model. */
+async function loadModel(signal) {
+  const model = await call("info", undefined, signal);
   $("model").textContent = `${model.model_id} · ${model.device} · ${model.max_total_tokens} tokens of context`;
   suitDefaults(model);
   $("examples").hidden = !model.has_tokenizer;
-  if (model.has_tokenizer) return;
-  $("prompt-label").textContent = "Prompt, as token ids";
-  $("prompt").placeholder = `This model has no tokenizer. Give it ids, 0 to ${model.vocab_size - 1}, such as 1 2 3.`;
+  $("prompt-label").textContent = model.has_tokenizer ? "Prompt" : "Prompt, as token ids";
+  $("prompt").placeholder = model.has_tokenizer
+    ? "Begin a text, and the model will carry on."
+    : `This model has no tokenizer. Give it ids, 0 to ${model.vocab_size - 1}, such as 1 2 3.`;
+  return model;
 }
 
-function setRunning(controller, note = "") {
+function contextNote(draft) {
+  if (!draft?.request.sliding_window) return "";
+  const context = draft.model.max_total_tokens;
+  return `The text outgrows the model's context of ${context} tokens, so the model reads only its end.`;
+}
+
+function showNote(...sentences) {
+  $("note").textContent = [...sentences, contextNote(currentDraft())].filter(Boolean).join(" ");
+}
+
+function showStep() {
+  const { prompt, draft } = history.current;
+  if ($("prompt").value !== prompt) {
+    $("prompt").value = prompt;
+    typedInPrompt = false;
+  }
+  closeAlternatives();
+  $("snippet").hidden = true;
+  for (const control of document.querySelectorAll(".needs-text")) control.disabled = !draft;
+  enable("undo", history.canUndo);
+  enable("redo", history.canRedo);
+  showDraft(draft);
+  showNote();
+}
+
+function setRunning(controller) {
   running?.abort();
   running = controller;
-  const [label, key] = running ? ["Stop", "Esc"] : ["Generate", `${MODIFIER} Enter`];
-  $("generate").replaceChildren(label, element("kbd", { ariaHidden: "true" }, key));
+  enable("stop", running);
   $("output").setAttribute("aria-busy", Boolean(running));
-  $("note").textContent = note;
-}
-
-function setHistory(entries) {
-  closeAlternatives();
-  history = entries.slice(-UNDO_STEPS);
-  $("results").disabled = false;
-  $("snippet").hidden = true;
-  $("undo").setAttribute("aria-disabled", history.length < 2); // `disabled` would take the focus away
   showDraft(currentDraft());
 }
 
-function noteOn({ finishReason, request, model }) {
-  if (finishReason === "stop") return "The model ended the text. Continue starts a new document.";
-  if (!request.sliding_window) return "";
-  return `The text is longer than the model's context of ${model.max_total_tokens} tokens, so it reads only the end.`;
+function endingNote(draft, previous) {
+  if (draft.text === previous?.text) return "The same text again: a kept seed, or temperature 0, always repeats itself.";
+  return draft.finishReason === "stop" ? "The model ended the text. Continue starts a new document." : "";
 }
 
-/** Writes from the draft that `findStart` gives, in place of any request under way. */
-async function run(findStart) {
+/**
+ * Writes from the draft that `findStart` gives, in place of any request under way. Nothing on the page is replaced
+ * until the first token is there, so a request that fails loses nothing.
+ */
+async function run(findStart, changes = {}) {
   const controller = new AbortController();
   const { signal } = controller;
+  const previous = currentDraft();
   setRunning(controller);
-  showProblem(null);
+  clearProblem();
+  const patience = setTimeout(() => signal.aborted || showNote("Waiting for the server…"), PATIENCE_MS);
   try {
-    if (!model) await loadModel();
+    const model = await loadModel(signal);
     const options = samplingOptions();
-    const start = await findStart(signal);
+    const start = await (await findStart(model, signal)).forModel(model, signal);
     const draft = start.cut();
     await draft.write(options, signal, () => {
       signal.throwIfAborted();
-      if (history.at(-1)?.draft === draft) showDraft(draft);
-      else setHistory([...history, { start, draft }]);
+      if (currentDraft() === draft) return showDraftSoon(draft);
+      clearTimeout(patience);
+      history.push({ ...changes, start, draft });
+      showStep();
+      $("text").scrollIntoView({ block: "nearest" });
     });
-    setRunning(null, noteOn(draft));
+    setRunning(null);
+    showNote(endingNote(draft, previous));
   } catch (error) {
     if (signal.aborted) return;
     setRunning(null);
+    showNote();
     showProblem(error);
   }
 }
 
-const generate = () => run((signal) => Draft.begin(model, $("prompt").value, $("healing").checked, signal));
-const carryOn = () => history.length && run(() => currentDraft().cut());
-const stop = () => running && setRunning(null, "Stopped.");
+const from = (prompt) => (model, signal) => Draft.begin(model, prompt, $("healing").checked, signal);
+const generate = () => run(from($("prompt").value));
+const carryOn = () => currentDraft() && run(() => currentDraft().cut());
 
-$("generate").onclick = () => (running ? stop() : generate());
-$("continue").onclick = carryOn;
-$("retry").onclick = () => run(() => history.at(-1).start);
-$("undo").onclick = () => {
-  if (history.length < 2) return;
+function stop() {
+  if (!running) return;
   setRunning(null);
-  setHistory(history.slice(0, -1));
-};
+  showNote("Stopped.");
+}
+
+function move(change) {
+  setRunning(null);
+  change();
+  showStep();
+}
+
+const undo = () => history.canUndo && move(() => history.undo());
+const redo = () => history.canRedo && move(() => history.redo());
+/** The second click of a double click would replace what the first has begun. */
+const once = (action) => (event) => event.detail > 1 || action();
+
+$("generate").onclick = once(generate);
+$("stop").onclick = stop;
+$("continue").onclick = once(carryOn);
+$("retry").onclick = once(() => run(() => history.current.start));
+$("undo").onclick = undo;
+$("redo").onclick = redo;
 $("edit").onclick = () => {
-  stop();
-  $("prompt").value = currentDraft().text;
+  move(() => history.push({ prompt: currentDraft().editableText }));
   $("prompt").focus();
+};
+$("prompt").oninput = () => {
+  history.current.prompt = $("prompt").value;
+  typedInPrompt = true;
 };
 $("last-seed").onclick = () => {
   $("seed").value = currentDraft().request.seed;
-  $("note").textContent = "This seed is now kept. Clear it under “Sampling” to draw new ones.";
+  showNote("This seed is now kept. Clear it under “Sampling” to draw new ones.");
 };
+$("settings").onreset = clearProblem;
+$("key").oninput = () => apiKey.set($("key").value);
 $("key-form").onsubmit = (event) => {
   event.preventDefault();
-  apiKey.set($("key").value);
-  showProblem(null);
+  clearProblem();
   loadModel().then(() => $("prompt").focus(), showProblem);
 };
 
 addEventListener("keydown", (event) => {
   if (event.isComposing) return;
+  const hasModifier = event.ctrlKey || event.metaKey;
+  const isTyping = event.target === $("prompt") ? typedInPrompt : event.target.matches("input");
   if (event.key === "Escape") {
-    closeAlternatives();
-    stop();
-  } else if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
+    ($("alternatives").hidden ? stop : closeAlternatives)();
+  } else if (hasModifier && event.key === "Enter") {
     event.preventDefault();
-    (event.shiftKey ? carryOn : generate)();
+    if (!event.repeat) (event.shiftKey ? carryOn : generate)();
+  } else if (hasModifier && event.key.toLowerCase() === "z" && !isTyping) {
+    event.preventDefault();
+    (event.shiftKey ? redo : undo)();
   }
 });
 
-for (const [name, text] of Object.entries(EXAMPLES)) {
-  const onclick = () => {
-    $("prompt").value = text;
-    generate();
-  };
+const save = () => saveWork(history.current, changedSettings());
+addEventListener("pagehide", save);
+document.addEventListener("visibilitychange", save); // a phone may discard a hidden tab without a `pagehide`
+
+for (const [name, prompt] of Object.entries(EXAMPLES)) {
+  const onclick = once(() => run(from(prompt), { prompt }));
   $("examples").append(element("button", { className: "chip", onclick }, name));
 }
-offerAlternatives(currentDraft, (index, pick) => run((signal) => currentDraft().branch(index, pick, signal)));
+offerAlternatives(currentDraft, (index, pick) => run((_, signal) => currentDraft().branch(index, pick, signal)));
 offerCopying(currentDraft);
-setRunning(null);
+$("generate").append(element("kbd", { ariaHidden: "true" }, `${MODIFIER} Enter`));
 $("key").value = apiKey.get();
+restoreSettings(saved.settings);
+setRunning(null);
+showStep();
 loadModel().catch(showProblem);

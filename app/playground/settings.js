@@ -1,5 +1,6 @@
 // The sampling controls.
 
+import { FieldError } from "./api.js";
 import { $ } from "./dom.js";
 
 // The ranges are the sliders'. A typed number may go beyond them, as far as the server allows.
@@ -17,6 +18,10 @@ const SLIDERS = [
 const FOR_CHARACTERS = { max_tokens: 400, repetition_penalty: 1, no_repeat_ngram_size: 0 };
 const MOST_CHARACTERS = 512; // a vocabulary up to this size is taken to be of characters or bytes
 
+export const LABELS = new Map([...SLIDERS.map(([field, label]) => [field, label]), ["seed", "Seed"]]);
+
+const withPoint = (text) => text.trim().replace(",", "."); // many countries write 0,7
+
 const inputs = {};
 for (const [field, label, defaultValue, min, max, step, hint] of SLIDERS) {
   const slider = $("slider").content.cloneNode(true);
@@ -24,22 +29,51 @@ for (const [field, label, defaultValue, min, max, step, hint] of SLIDERS) {
   slider.querySelector("span").textContent = label;
   Object.assign(slider.querySelector(".hint"), { textContent: hint, id: `${field}-hint` });
   number.setAttribute("aria-describedby", `${field}-hint`);
-  Object.assign(number, { id: field, min: 0, step, defaultValue, oninput: () => (range.value = number.value) });
+  Object.assign(number, { id: field, defaultValue, oninput: () => (range.value = withPoint(number.value)) });
   Object.assign(range, { min, max, step, defaultValue, oninput: () => (number.value = range.value) });
   $("sliders").append(slider);
 }
 
 export function suitDefaults(model) {
-  if (model.vocab_size > MOST_CHARACTERS) return;
-  for (const [field, value] of Object.entries(FOR_CHARACTERS)) {
-    for (const input of inputs[field]) input.defaultValue = value;
+  const suited = model.vocab_size <= MOST_CHARACTERS ? FOR_CHARACTERS : {};
+  for (const [field, , usual] of SLIDERS) {
+    for (const input of inputs[field]) input.defaultValue = suited[field] ?? usual;
   }
+}
+
+export function changedSettings() {
+  const changed = [...LABELS.keys()].filter((field) => $(field).value !== $(field).defaultValue);
+  const values = Object.fromEntries(changed.map((field) => [field, $(field).value]));
+  return { values, healing: $("healing").checked, tint: $("tint").checked };
+}
+
+export function restoreSettings({ values = {}, healing = false, tint = true }) {
+  for (const [field, value] of Object.entries(values)) {
+    $(field).value = value;
+    $(field).oninput?.();
+  }
+  $("healing").checked = healing;
+  $("tint").checked = tint;
+}
+
+function wholeNumber(field, least) {
+  const text = $(field).value.trim();
+  if (/^\d{1,15}$/.test(text) && Number(text) >= least) return Number(text);
+  throw new FieldError(`${LABELS.get(field)} must be a whole number, ${least} or more, of up to 15 digits.`, field);
+}
+
+function decimal(field) {
+  const text = withPoint($(field).value);
+  if (/^(\d{1,15}(\.\d*)?|\.\d+)$/.test(text)) return Number(text);
+  throw new FieldError(`${LABELS.get(field)} must be a number, such as ${$(field).defaultValue}.`, field);
 }
 
 /** The options of a request. The seed is drawn here, since a stream that is stopped never reports the server's. */
 export function samplingOptions() {
-  if (!$("seed").validity.valid) throw new Error(`The seed must be a whole number from 0 to ${$("seed").max}.`);
   const options = {};
-  for (const [field, [number]] of Object.entries(inputs)) options[field] = Number(number.value || number.defaultValue);
-  return { ...options, seed: Number($("seed").value || Math.floor(Math.random() * 1e6)) };
+  for (const [field, , , least, , step] of SLIDERS) {
+    options[field] = step === 1 ? wholeNumber(field, least) : decimal(field);
+  }
+  options.seed = $("seed").value.trim() ? wholeNumber("seed", 0) : Math.floor(Math.random() * 1e6);
+  return options;
 }

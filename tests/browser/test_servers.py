@@ -52,6 +52,32 @@ def test_the_key_is_asked_for_and_kept(locked):
     expect(locked.tokens).to_have_count(3)
 
 
+def test_a_key_counts_as_soon_as_it_is_typed(locked):
+    locked.page.set_viewport_size({"width": 390, "height": 720})
+    enter_key(locked, "sésame")
+    expect(locked["problem"]).to_contain_text("ASCII")
+    for shown in locked["problem"], locked["key"]:
+        expect(shown).to_be_in_viewport()
+    locked.generate("Hello,", key=KEY)
+    expect(locked.tokens).to_have_count(3)
+
+
+def test_another_model_goes_on_from_the_text_and_not_the_ids(playground, keyed_server):
+    text = playground.generate("Hello,")
+
+    def forward(route):
+        path = route.request.url.rsplit("/", 1)[1]
+        route.fulfill(
+            response=route.fetch(url=f"{keyed_server.url}/{path}", headers={"Authorization": f"Bearer {KEY}"})
+        )
+
+    name = playground["model"].text_content()
+    playground.page.route("**/*", forward)
+    assert playground.click("Continue").startswith(text)
+    assert playground.sent["prompt"] == text
+    expect(playground["model"]).not_to_have_text(name)
+
+
 @pytest.mark.parametrize("language", ["curl", "Python", "JavaScript"])
 def test_copied_code_gives_the_same_text_and_holds_no_key(locked, language):
     enter_key(locked, KEY)
@@ -91,7 +117,7 @@ def test_a_freshly_trained_model_writes_what_it_learned(open_tab, tmp_path):
     flags = "--layers=1", "--width=32", "--heads=2", "--context=16", "--steps=100", "--device=cpu"
     subprocess.run([*COMMAND, "train", file, f"--out={tmp_path / 'model'}", *flags], check=True)
     with launch(str(tmp_path / "model")) as server:
-        text = open_tab(server.url).generate("abc", max_tokens=22)  # healing draws the "c" again
+        text = open_tab(server.url).generate("abc", max_tokens=21)
     assert text == "abcdefg " * 3
 
 
