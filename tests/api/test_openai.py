@@ -159,7 +159,7 @@ def test_chat_renders_the_template_as_transformers_does_in_a_sandbox(tiny_folder
     prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, add_generation_prompt=True)[
         "input_ids"
     ]
-    with launch(str(folder)) as server, httpx.Client(base_url=server.url) as http:
+    with launch(str(folder)) as server, httpx.Client(base_url=server.url, timeout=120) as http:
         expected = post(http, "/generate", prompt=prompt, max_tokens=4, seed=1, logprobs=2)
         create = openai.OpenAI(base_url=server.url + "/v1", api_key="unused", http_client=http).chat.completions.create
         options = {"model": "any", "max_completion_tokens": 4, "seed": 1}

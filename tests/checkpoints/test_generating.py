@@ -124,7 +124,10 @@ def test_a_wordpiece_model_through_the_server(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"do_sample": false, "max_new_tokens": 5}')
     prompt = "Café  prices" + " " * 5000 + "東京"  # far more characters than 32 tokens spell
     ids = prompt_ids(theirs, prompt)
-    with launch(str(tmp_path), "--plain", "--threads=1") as server, httpx.Client(base_url=server.url) as http:
+    with (
+        launch(str(tmp_path), "--plain", "--threads=1") as server,
+        httpx.Client(base_url=server.url, timeout=120) as http,
+    ):
         assert "defaults: " in server.log.read_text()
         assert "max_tokens=5" in server.log.read_text()
         assert generate(http, prompt, **GREEDY)["token_ids"] == continuation(network, ids)

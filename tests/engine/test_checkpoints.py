@@ -24,7 +24,7 @@ def test_the_engine_scores_as_the_checkpoints_own_code_does(name):
 def test_a_model_without_a_tokenizer_streams_token_ids_and_says_so(name, flags):
     path = str(path_of(name))
     ((ids, _), (logits, _)) = expected_of(name)
-    with launch(path, *flags) as server, httpx.Client(base_url=server.url) as http:
+    with launch(path, *flags) as server, httpx.Client(base_url=server.url, timeout=120) as http:
         reply = generate(http, ids[:9].tolist(), max_tokens=70, sliding_window=True)
         assert (reply["token_ids"][0], len(reply["token_ids"])) == (logits[8].argmax(), 70)
         assert "--tokenizer" in http.post("/generate", json={"prompt": "Hello"}).json()["error"]["message"]

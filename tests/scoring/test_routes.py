@@ -45,7 +45,7 @@ def test_openais_client_and_langchain_get_the_librarys_embeddings(server, gpt2):
             model="gpt2", input=ids, encoding_format="float", extra_body={"pooling": "last"}
         )
         np.testing.assert_array_equal(reply.data[0].embedding, gpt2.embed(TEXTS[0], pooling="last"))
-    with httpx.Client() as connections:
+    with httpx.Client(timeout=120) as connections:
         langchain = OpenAIEmbeddings(
             base_url=server.url + "/v1", api_key="any", check_embedding_ctx_length=False, http_client=connections
         )

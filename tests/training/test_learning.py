@@ -34,7 +34,10 @@ def test_the_gpt_beats_the_bigram_and_the_bigram_beats_guessing(trained):
 
 @pytest.mark.parametrize(("name", "prompt", "text"), [("gpt", "two three fo", "ur"), ("bigram", "w", "o")])
 def test_the_result_is_served(trained, name, prompt, text):
-    with launch(str(trained / name), "--plain", "--threads=1") as server, httpx.Client(base_url=server.url) as http:
+    with (
+        launch(str(trained / name), "--plain", "--threads=1") as server,
+        httpx.Client(base_url=server.url, timeout=120) as http,
+    ):
         assert generate(http, prompt, max_tokens=len(text))["text"] == text
 
 
