@@ -82,7 +82,8 @@ def add_guesses(table: Slots, slots: Indices, budget: GuessBudget) -> Indices | 
     rows = zip(slots.tolist(), table.known[slots].tolist(), table.final[slots].tolist(), strict=True)
     for index, (slot, known, final) in enumerate(rows):
         guesses = guess(table.tokens[slot, :known], min(share, final - known, rows_left), least_chance).tolist()
-        if constraint := table.running[slot].constraint:  # the tokens that it forces are always worth a row
+        constraint = table.running[slot].constraint if slot in table.constrained else None
+        if constraint:  # the tokens that it forces are always worth a row
             guesses = constraint.guesses(guesses, most=min(final - known, rows_left))
         if count := len(guesses):
             table.tokens[slot, known : known + count] = guesses

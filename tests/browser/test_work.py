@@ -9,12 +9,13 @@ COUNTED = COUNTING + " four, five"
 ENDLESS = {"max_tokens": 30_000, "temperature": 0, "no_repeat_ngram_size": 0, "repetition_penalty": 1}
 
 
-def test_work_outlives_a_reload_and_a_visit_to_another_page(playground, server):
+def test_work_outlives_a_reload_and_a_visit_to_another_page(playground):
     playground["healing"].check()
     playground.generate(COUNTING, top_p="0,5")
     playground.set(prompt="The next idea")
     playground.page.reload()
-    playground.page.goto(f"{server.url}/health")
+    playground.page.get_by_role("link", name="API docs").click()
+    playground.page.wait_for_url("**/docs")
     playground.page.go_back()
     expect(playground["output"]).to_have_text(COUNTED)
     expect(playground["prompt"]).to_have_value("The next idea")

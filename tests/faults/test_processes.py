@@ -29,14 +29,14 @@ from app.server import supervisor
 def run_engine(self, run=supervisor.Supervisor.run_engine):
     from model.backends.cpu.backend import CpuBackend
 
-    def forward(self, step, forward=CpuBackend.forward):
+    def begin(self, step, begin=CpuBackend._begin):
         if step.tokens.tolist().count(6) >= 3:
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
         if len(step.tokens) > 900:
             time.sleep(3)
-        return forward(self, step)
+        begin(self, step)
 
-    CpuBackend.forward = forward
+    CpuBackend._begin = begin
     run(self)
 
 supervisor.Supervisor.run_engine = run_engine
