@@ -1,4 +1,4 @@
-"""`LLM` beside the server over HTTP and transformers' batched `generate`, on the same prompts."""
+"""`LLM` beside the server over HTTP and transformers' batched `generate`, each on new random prompts."""
 
 from collections.abc import Iterator
 from typing import Any
