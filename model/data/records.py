@@ -1,17 +1,14 @@
-"""Streams the records of a file, a folder or standard input, with their columns and line numbers."""
+"""Turns an open input into rows, whatever its format, and finds the text in each."""
 
 import logging
 from collections.abc import Iterator
 from itertools import chain, islice
-from pathlib import Path
 from typing import NamedTuple
 
 from model.data import csv_rows, json_rows, parquet_rows
 from model.data.columns import TEXT, choose_column, find_column
-from model.data.inputs import PARQUET, Input, Row, files_in, open_input
+from model.data.inputs import PARQUET, Input, Row
 from model.errors import UserError
-
-__all__ = ["Record", "Row", "read_records", "read_rows"]
 
 PLAIN_SUFFIXES = (".txt", ".text", ".md")
 SAMPLE_ROWS = 100  # the column is chosen by these
@@ -19,25 +16,7 @@ SAMPLE_ROWS = 100  # the column is chosen by these
 
 class Record(NamedTuple):
     text: str  # empty for an empty cell or a null
-    column: str  # the one in `row.fields` that the text came from
     row: Row
-
-
-def read_rows(path: Path, column: str | None = None) -> Iterator[Row]:
-    """Every row, whether or not it has a text. Each line of plain text that is not blank is a row with a `text`.
-
-    `column` is one that the rows are expected to have, which helps to find the header of a table.
-    """
-    for file in files_in(path):
-        with open_input(file) as source:
-            yield from table_of(source, column) or lines_of(source)
-
-
-def read_records(path: Path, column: str | None = None) -> Iterator[Record]:
-    """Every row with its text, which is in `column`, else in `text`, else in the only column that holds text."""
-    for file in files_in(path):
-        with open_input(file) as source:
-            yield from with_texts(table_of(source, column) or lines_of(source), column)
 
 
 def table_of(source: Input, column: str | None) -> Iterator[Row] | None:
@@ -80,7 +59,7 @@ def with_texts(rows: Iterator[Row], column: str | None) -> Iterator[Record]:
             raise UserError(
                 f"{row.place} has half of a surrogate pair, as from an emoji cut in two: remove it."
             ) from None
-        yield Record(text or "", name, row)
+        yield Record(text or "", row)
 
 
 def lines_of(source: Input, column: str = TEXT) -> Iterator[Row]:

@@ -85,11 +85,6 @@ class Vocabulary(Struct, frozen=True, kw_only=True):
         tokenizer.add_special_tokens([eos_token])
         return cls.of(tokenizer, {"eos_token": eos_token})
 
-    @classmethod
-    def of_text(cls, text: str, eos_token: str | None = None) -> "Vocabulary":
-        """The text's distinct characters in sorted order, then `eos_token` if one is given."""
-        return cls.of_characters(sorted(set(text.replace(eos_token, "") if eos_token else text)), eos_token)
-
     @property
     def size(self) -> int:
         return len(self.pieces)

@@ -13,9 +13,9 @@ from huggingface_hub import InferenceClient
 
 from model import LLM, UserError
 from model.tokenizers.tokenizer import Tokenizer
-from model.tokenizers.vocabulary import Vocabulary
 from tests.client import COUNTING, generate, metric, post
 from tests.steps import random_network
+from tests.vocabularies import characters_of
 
 
 class Pet(pydantic.BaseModel):
@@ -147,7 +147,7 @@ def test_bad_words_and_allowed_tokens_are_those_of_transformers(http, reference)
 
 @pytest.mark.parametrize("plain", [False, True])
 def test_a_model_of_characters_with_no_end_token(plain):
-    tokenizer = Tokenizer(Vocabulary.of_text('abcdefghijklmnopqrstuvwxyz0123456789_{}":,'))
+    tokenizer = Tokenizer(characters_of('abcdefghijklmnopqrstuvwxyz0123456789_{}":,'))
     network = random_network(vocab_size=tokenizer.size, context=128, width=16, layers=1, heads=1)
     with LLM(network, tokenizer, plain=plain) as llm:
         for choice in llm.generate("a", json_schema=Pet, n=4, seed=0, max_tokens=100).choices:

@@ -9,8 +9,8 @@ from playwright.sync_api import expect
 
 from app.commands.launch import COMMAND, launch
 from model.checkpoints import save_folder
-from model.tokenizers.tokenizer import Vocabulary
 from tests.steps import random_network
+from tests.vocabularies import characters_of
 
 KEY = "open-sesame"
 AWKWARD = "It's \"$HOME\" `id` $(id) ${x} \\n \\ ''' !! %s\n\ttrue é 🦊 \u2028 </script> an"
@@ -96,7 +96,7 @@ def test_copying_works_without_the_clipboard_api(playground):
 
 
 def test_a_character_model_writes_past_its_context(open_tab, tmp_path):
-    with small_server(tmp_path / "model", Vocabulary.of_text(string.ascii_lowercase + " ")) as server:
+    with small_server(tmp_path / "model", characters_of(string.ascii_lowercase + " ")) as server:
         playground = open_tab(server.url)
         playground.expected_errors = ["400"]
         expect(playground["no_repeat_ngram_size"]).to_have_value("0")

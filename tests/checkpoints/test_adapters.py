@@ -11,8 +11,8 @@ import model
 from model import UserError
 from model.checkpoints import open_checkpoint
 from model.tokenizers import huggingface
-from model.tokenizers.vocabulary import Vocabulary
 from tests.checkpoints.samples import assert_reproduces, copy_of, edit_json, path_of
+from tests.vocabularies import characters_of
 
 IDS = torch.arange(32)[None]
 
@@ -56,10 +56,10 @@ def test_a_merged_adapter_gives_pefts_logits(options, tmp_path):
 
 def test_the_adapters_own_tokenizer_comes_before_its_bases(tmp_path):
     base = copy_of("hf-layer-scaled", tmp_path)
-    huggingface.write(Vocabulary.of_text("abc"), base)
+    huggingface.write(characters_of("abc"), base)
     save_adapter(tmp_path / "run" / "checkpoint-5", base)
     assert open_checkpoint(tmp_path / "run").vocab_size == 3
-    huggingface.write(Vocabulary.of_text("abcd"), tmp_path / "run")
+    huggingface.write(characters_of("abcd"), tmp_path / "run")
     assert open_checkpoint(tmp_path / "run").vocab_size == 4
 
 

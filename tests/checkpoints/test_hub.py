@@ -12,9 +12,9 @@ import model
 from model.checkpoints import open_checkpoint
 from model.errors import UserError
 from model.tokenizers import huggingface
-from model.tokenizers.tokenizer import Vocabulary
 from tests.checkpoints.fake_hub import NAME, FakeHub, commit_of
 from tests.checkpoints.samples import assert_reproduces, copy_of, path_of
+from tests.vocabularies import characters_of
 
 
 def test_a_cached_start_needs_no_network_and_imports_nothing_slow():
@@ -36,7 +36,7 @@ def test_a_cached_start_needs_no_network_and_imports_nothing_slow():
 def files(tmp_path):
     """The repository's main branch."""
     folder = copy_of("hf-untied-relu", tmp_path)
-    huggingface.write(Vocabulary.of_text("abc", "<end>"), folder)
+    huggingface.write(characters_of("abc", "<end>"), folder)
     (folder / "chat_template.jinja").write_text("{{ messages }}")
     (folder / "generation_config.json").write_text('{"eos_token_id": 1}')
     (folder / "pytorch_model.bin").touch()

@@ -17,6 +17,7 @@ from model.tokenizers.vocabulary import Vocabulary
 from tests.checkpoints import tokenizer_kinds
 from tests.checkpoints.samples import assert_reproduces, copy_of, edit_json, path_of
 from tests.steps import random_network
+from tests.vocabularies import characters_of
 
 
 def save_tiny(folder, rows, **config):
@@ -152,7 +153,7 @@ def test_a_tokenizer_larger_than_the_model_is_fine_until_such_a_token_is_used(tm
 
 @pytest.mark.parametrize(
     ("rows", "tokenizer", "vocab_size", "end_ids"),
-    [(50304, None, 50257, (50256,)), (9, None, 9, ()), (9, Tokenizer(Vocabulary.of_text("ab", "<end>")), 3, (2,))],
+    [(50304, None, 50257, (50256,)), (9, None, 9, ()), (9, Tokenizer(characters_of("ab", "<end>")), 3, (2,))],
 )
 def test_a_network_in_memory(rows, tokenizer, vocab_size, end_ids):
     checkpoint = Checkpoint.of_network(random_network(vocab_size=rows, width=4, layers=1, heads=1), tokenizer)

@@ -11,8 +11,9 @@ from transformers import AutoTokenizer
 
 from model.checkpoints import open_checkpoint, save_folder
 from model.errors import UserError
-from model.tokenizers.tokenizer import Tokenizer, Vocabulary, read_vocabulary
+from model.tokenizers.tokenizer import Tokenizer, read_vocabulary
 from tests.steps import random_network
+from tests.vocabularies import characters_of
 
 AWKWARD = [" ", "  ", "\n", "\r\n", "\t", "\x1c", "\xa0", "'s", "'LL", "the", "é", "東京", "🌍", "12", "<|endoftext|>"]
 texts = st.lists(
@@ -84,7 +85,7 @@ def test_character_vocabularies(name, data, tmp_path):
 
 
 def test_a_character_vocabulary_is_exported_for_transformers(tmp_path):
-    vocabulary = Vocabulary.of_text("a é\n", "<|endoftext|>")
+    vocabulary = characters_of("a é\n", "<|endoftext|>")
     save_folder(random_network(vocab_size=5, width=4, layers=1, heads=1), vocabulary, tmp_path)
     assert open_checkpoint(tmp_path).vocabulary == vocabulary
     theirs = AutoTokenizer.from_pretrained(tmp_path)

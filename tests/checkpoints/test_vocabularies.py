@@ -15,8 +15,9 @@ from transformers import AutoTokenizer, GPT2Tokenizer
 from model.checkpoints import open_checkpoint
 from model.errors import UserError
 from model.tokenizers import huggingface
-from model.tokenizers.tokenizer import Tokenizer, Vocabulary, read_vocabulary
+from model.tokenizers.tokenizer import Tokenizer, read_vocabulary
 from tests.checkpoints.samples import path_of, saved
+from tests.vocabularies import characters_of
 
 FRAGMENTS = [
     "<|endoftext|>",
@@ -135,7 +136,7 @@ def test_a_vocabulary_in_or_beside_the_file(small):
     path = shutil.copy(path_of("nanogpt"), small)
     assert open_checkpoint(path).vocabulary is None  # the BPE beside it is too large to be its own
     assert open_checkpoint(path, tokenizer=str(small)).vocab_size == 128
-    huggingface.write(Vocabulary.of_text("xyz"), small)
-    assert open_checkpoint(path).vocabulary == Vocabulary.of_text("xyz")
+    huggingface.write(characters_of("xyz"), small)
+    assert open_checkpoint(path).vocabulary == characters_of("xyz")
     torch.save(saved("nanogpt") | {"stoi": {"b": 1, "/": 0}}, path)
     assert open_checkpoint(path).vocabulary.pieces == [b"/", b"b"]

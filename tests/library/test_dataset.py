@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis.strategies import integers
 
 from model import Tokenizer, UserError, WindowDataset, data_loader
-from model.tokenizers.tokenizer import Vocabulary
+from tests.vocabularies import characters_of
 
-LETTERS = Tokenizer(Vocabulary.of_text("abcdefghijk", "<|endoftext|>"))
+LETTERS = Tokenizer(characters_of("abcdefghijk", "<|endoftext|>"))
 
 
 def texts(loader):

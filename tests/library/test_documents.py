@@ -20,12 +20,23 @@ from hypothesis import strategies as st
 from model import Tokenizer, UserError, load_tokenizer
 from model.data import json_rows
 from model.data.documents import read_documents, stream_documents, tokenize_documents
-from model.data.records import read_records, read_rows
-from model.tokenizers.vocabulary import Vocabulary
+from model.data.inputs import files_in, open_input
+from model.data.records import lines_of, table_of, with_texts
 from tests.checkpoints import tokenizer_kinds
+from tests.vocabularies import characters_of
 
 TEXTS = ['The miller said "go", then left.\nIt rained.', "Café prices; they\trose\u2028again.", "His ledger dried."]
 ROWS = [{"id": number, "text": text, "label": "good"} for number, text in enumerate(TEXTS)]
+
+
+def read_rows(path, column=None):
+    for file in files_in(path):
+        with open_input(file) as source:
+            yield from table_of(source, column) or lines_of(source)
+
+
+def read_records(path, column=None):
+    return with_texts(read_rows(path, column), column)
 
 
 def as_csv(rows, **dialect):
@@ -237,7 +248,7 @@ def test_memory_does_not_grow_with_the_file(name, start, record, end, tmp_path):
 
 
 def test_a_line_break_stands_in_for_a_missing_end_of_text_token():
-    assert tokenize_documents(["a", "b"], Tokenizer(Vocabulary.of_text("\nab"))).tolist() == [1, 0, 2]
+    assert tokenize_documents(["a", "b"], Tokenizer(characters_of("\nab"))).tolist() == [1, 0, 2]
 
 
 def test_each_document_gets_the_start_tokens(tmp_path):

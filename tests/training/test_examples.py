@@ -21,6 +21,7 @@ from model.training.start import corpus_of
 from model.training.texts import Texts
 from tests.training.runs import FIXTURES, before_step, contents, run
 from tests.training.test_example_files import as_lines, chat
+from tests.vocabularies import characters_of
 
 EXAMPLES = FIXTURES / "instructions.jsonl"
 END = "<|endoftext|>"
@@ -88,7 +89,7 @@ def test_a_response_that_has_its_end_token_gets_no_second(gpt2):
 
 
 def test_a_template_s_own_end_token_is_kept():
-    library = tokenizers.Tokenizer.from_str(Vocabulary.of_text("ab\n", END).definition)
+    library = tokenizers.Tokenizer.from_str(characters_of("ab\n", END).definition)
     library.add_special_tokens(["<stop>"])
     vocabulary = Vocabulary.of(library, {"eos_token": END}, EACH + "{{ m.content }}<stop>\n{% endfor %}")
     tokenizer, [(_, response)] = encoded(vocabulary, chat("a", "b"), end_ids=[library.token_to_id("<stop>")])

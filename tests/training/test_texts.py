@@ -10,12 +10,12 @@ import torch
 
 import model
 from model import Tokenizer, UserError
-from model.tokenizers.vocabulary import Vocabulary
 from model.training import texts as texts_module
 from model.training.corpus import Corpus
 from model.training.recipe import Recipe
 from model.training.texts import Texts
 from tests.training.runs import TEXT, run
+from tests.vocabularies import characters_of
 
 RECIPE = {"steps": 1, "context": 4, "learning_rate": 1, "batch_size": 500}
 
@@ -26,7 +26,7 @@ def corpus_of(paths, tokenizer, folder, **flags):
 
 
 def test_the_end_of_each_file_is_held_out_and_never_trained_on(tmp_path):
-    tokenizer = Tokenizer(Vocabulary.of_text("abYZ\n"))
+    tokenizer = Tokenizer(characters_of("abYZ\n"))
     (tmp_path / "a").write_text("a" * 30 + "Y" * 10)
     (tmp_path / "b").write_text("b" * 15 + "Z" * 5)
     corpus = corpus_of([tmp_path / "a", tmp_path / "b"], tokenizer, tmp_path, validation=0.25)
