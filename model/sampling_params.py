@@ -154,6 +154,11 @@ class SamplingParams(Validated):
     include_stop_str_in_output: bool = Field(default=False, description="Keep the stop string in the text.")
     skip_special_tokens: bool = Field(default=True, description="Leave special tokens out of the text.")
 
+    @property
+    def samples(self) -> int:
+        """The continuations to draw for each prompt."""
+        return self.best_of or self.n
+
     @staticmethod
     def unchecked(values: dict[str, Any]) -> "SamplingParams":
         """For values that have been validated before. It is several times quicker than the constructor."""

@@ -9,15 +9,13 @@ from pydantic import ConfigDict, Field
 from starlette.requests import ClientDisconnect
 
 from app import limits
-from app.api.context import context_of, in_thread_if_large
+from app.api.context import BYTES_PER_UNIT, context_of, in_thread_if_large
 from app.api.engine_client import ClientLeftError
 from app.api.errors import HttpError
 from app.api.memory_budget import PER_ARRIVING_BYTE, PER_BODY_BYTE
 from model.errors import UserError
 from model.sampling_params import SamplingParams
 from model.validation import Validated
-
-BYTES_PER_UNIT = 16  # parsing this many bytes takes about as long as tokenizing one character
 
 
 def _describe(schema: dict[str, Any], body: type["Body"]) -> None:

@@ -18,6 +18,7 @@ from model.errors import ParameterError
 ModelQuery = Annotated[str | None, Query(alias="model", description="Which model. By default the first.")]
 Result = TypeVar("Result")
 
+BYTES_PER_UNIT = 16  # this many bytes of JSON take about as long as tokenizing one character
 LARGE = 4096  # characters or tokens. Work on more than this goes to a thread, so that other streams flow on
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from app.api.context import LARGE, context_of, in_thread_if_large
+from app.api.context import BYTES_PER_UNIT, LARGE, context_of, in_thread_if_large
 from app.api.encoding import DONE
 from app.api.engine_client import AsyncGeneration, ClientLeftError
 from app.api.errors import error_json
@@ -60,7 +60,7 @@ async def prepare_request(
         tenant=context.tenant,
         start_tokens=start_tokens,
     )
-    size = sum(map(len, prompts)) + context.body_bytes // 16
+    size = sum(map(len, prompts)) + context.body_bytes // BYTES_PER_UNIT
     if constraint_of(params) or params.bad_words:  # a short pattern can take long to check
         size += LARGE
     return await in_thread_if_large(request, size, work)
@@ -102,7 +102,7 @@ class GenerationResponse(Response):
         finally:
             watcher.cancel()
             generation.close()
-        size = generation.usage().total_tokens + self.size.entries + self.size.echoed // 16
+        size = generation.usage().total_tokens + self.size.entries + self.size.echoed // BYTES_PER_UNIT
         response = await in_thread_if_large(Request(scope, receive), size, partial(self.formatter.whole, generation))
         await response(scope, receive, send)
 
@@ -123,6 +123,6 @@ class GenerationResponse(Response):
 
     async def _events(self, generation: Generation, news: News) -> list[bytes]:
         # Tokens usually trickle in, so it takes a great many to be worth a thread at every write.
-        if self.size.written + self.size.entries + self.size.echoed // 16 > 16 * LARGE:
+        if self.size.written + self.size.entries + self.size.echoed // BYTES_PER_UNIT > 16 * LARGE:
             return await asyncio.to_thread(self.formatter.events, generation, news)
         return self.formatter.events(generation, news)

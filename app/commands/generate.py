@@ -13,7 +13,7 @@ from model.errors import UserError
 def generate(settings: ModelSettings, config: EngineConfig, prompt: str, params: SamplingParams, as_json: bool) -> None:
     if params.logprobs is not None and not as_json:
         raise UserError("`logprobs` are printed only with `json`.")
-    samples = params.best_of or params.n
+    samples = params.samples
     max_batch = min(samples, config.step_tokens or DEFAULT_SIZES["cpu"].max_batch)  # a small engine starts sooner
     config = config.model_copy(update={"max_batch": config.max_batch or max_batch})
     with LLM(**vars(settings), **config.given()) as llm:

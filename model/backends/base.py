@@ -21,9 +21,8 @@ class Backend(ABC):
     device: torch.device  # where the logits and the drawn tokens are
     overlapped = False  # calls return before the work is done; only then can a step hold LAST_DRAWN
     spare_rows = 0  # a step this small costs about as much as one row, so it can be filled with guesses
-    fixed_cost_rows = (
-        0  # if rows are paid for singly: how many cost as much as the step itself. Likely guesses then pay
-    )
+    # If rows are paid for singly: how many cost as much as the step itself. Likely guesses then pay.
+    fixed_cost_rows = 0
     buckets: tuple[int, ...] = ()  # sizes of step that each run code of their own, for the check at start-up
     key_block = PAGE  # keys that attention takes at a time: that check goes on into a second block
 

@@ -29,6 +29,10 @@ class Column(IntEnum):
     RANK = 3  # of the target: 1, plus the tokens that are likelier
 
 
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
@@ -42,7 +46,7 @@ def cache_entries(page_table: Ints, slots: NDArray[np.integer], positions: NDArr
 
 def padded_vocab(vocab_size: int) -> int:
     """The length of a row of logits in memory. Rows are all aligned alike, as PyTorch's sums follow the alignment."""
-    return -(-vocab_size // 256) * 256
+    return round_up(vocab_size, 256)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -64,7 +65,7 @@ class Input:
     path: Path | None  # if the bytes are those of a file that can be opened again
     tolerant: bool = False  # a record that cannot be read stops nothing, and nor does a byte that is not UTF-8
 
-    @property
+    @cached_property
     def sample(self) -> str:
         """The start of its text, for recognising the format."""
         return io.TextIOWrapper(io.BytesIO(self.head), encoding="utf-8-sig", errors="ignore").read()

@@ -41,6 +41,7 @@ class BeamSearch:
         self.candidates = min(max(2, 1 + len(self.end_ids)) * params.num_beams, model.vocab_size)
         self.running = [Beam(0.0, [])]
         self.finished: list[Beam] = []  # the best first
+        self.kept_pages = 0  # that the prefix cache has made room for
 
     def advance(self, tokens: NDArray[np.int64], logprobs: NDArray[np.float32]) -> None:
         """Takes each running beam's likeliest next tokens, [beams, candidates]. At the end no beam is left running."""
@@ -115,7 +116,6 @@ class BeamSearches:
         self.scheduler = scheduler
         self.model = model
         self.rounds: dict[tuple[int, int], Round] = {}  # by the client and the id of the first choice
-        self._kept_pages: dict[tuple[int, int], int] = {}  # that each search needs in the prefix cache
 
     def start(self, first: Sequence) -> None:
         round = self.rounds[first.client, first.id] = Round(BeamSearch(first, self.model))
@@ -125,7 +125,7 @@ class BeamSearches:
         if round := self.rounds.pop(key, None):
             for sequence in round.open:
                 self.scheduler.release(sequence)
-            self.scheduler.pages.keep_more(-self._kept_pages.pop(key, 0))
+            self.scheduler.pages.keep_more(-round.search.kept_pages)
 
     def to_logprobs(self, plan: StepPlan, logits: Tensor, backend: Backend, staging: Staging) -> list[int]:
         """Replaces the beams' logits by log-probabilities, which is what transformers edits. Returns those picks."""
@@ -149,12 +149,11 @@ class BeamSearches:
 
     def keep_past(self, sequence: Sequence) -> None:
         """Call it when a beam is admitted. From its search's first, the prefix cache has room for all that it needs."""
-        key = (sequence.client, sequence.id)
-        search = self.rounds[key].search
-        if key not in self._kept_pages:
+        search = self.rounds[sequence.client, sequence.id].search
+        if not search.kept_pages:
             for_each_beam = pages_for(search.most_tokens) + 2
-            self._kept_pages[key] = pages_for(len(search.first.window.tokens)) + search.params.num_beams * for_each_beam
-            self.scheduler.pages.keep_more(self._kept_pages[key])
+            search.kept_pages = pages_for(len(search.first.window.tokens)) + search.params.num_beams * for_each_beam
+            self.scheduler.pages.keep_more(search.kept_pages)
 
     def settle(
         self, result: StepResult, slots: list[int], found: list[Candidates], outputs: defaultdict[int, StepOutput]

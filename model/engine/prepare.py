@@ -69,7 +69,7 @@ def _with_defaults(params: SamplingParams, model: ModelInfo) -> SamplingParams:
 
 
 def _check_combinations(params: SamplingParams, prompts: int, streamed: bool) -> None:
-    samples = params.best_of or params.n
+    samples = params.samples
     if samples < params.n or (samples > params.n and streamed):
         raise ParameterError("`best_of` cannot be less than `n`, nor more than `n` in a stream.", "best_of")
     if not 0 < prompts <= limits.PROMPTS:
@@ -98,7 +98,7 @@ def _check_exclusions(params: SamplingParams) -> None:
         excluded["allowed_token_ids"] = ["token_healing"]
     if params.num_beams > 1:
         excluded["num_beams"] = [*CONSTRAINTS, "token_healing", "stop", "sliding_window", "logprobs"]
-        if not (params.best_of or params.n) == params.n <= params.num_beams:
+        if not params.samples == params.n <= params.num_beams:
             raise ParameterError("`n` cannot be more than `num_beams`, and `best_of` does not go with it.", "num_beams")
     for name, others in excluded.items():
         for other in others:

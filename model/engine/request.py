@@ -37,8 +37,7 @@ class Request(Struct, tag=True, kw_only=True):
 
     @property
     def samples(self) -> int:
-        """The continuations to draw for each prompt."""
-        return self.params.best_of or self.params.n
+        return self.params.samples
 
     @property
     def width(self) -> int:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from model.backends.step import PAGE, Ints
 from model.engine.constraints import Constraint
 from model.engine.request import Prompt, Request
-from model.engine.windows import kept_length, scoring_spans, sliding_length
+from model.engine.windows import kept_length, sliding_length, sliding_spans
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -177,8 +177,7 @@ def _windows_of(prompt: Prompt, tokens: Ints, scored: bool, request: Request, co
     slides_at_once = params.sliding_window and params.max_tokens and len(tokens) >= sliding_length(context)
     if len(tokens) <= context and not slides_at_once:
         return [Window(tokens, prompt.score_from if scored and prompt.score_from < len(tokens) else None)]
-    length = sliding_length(context)
-    spans = scoring_spans(len(tokens), length, stride=max(length // 2, 1)) if scored else ()
+    spans = sliding_spans(len(tokens), context) if scored else ()
     windows = [Window(tokens[span.start : span.end], span.first_scored - span.start) for span in spans]
     if params.max_tokens or not windows:
         windows.append(Window(tokens[-kept_length(context) :]))

@@ -36,5 +36,10 @@ def overlapping_spans(length: int, context: int) -> Iterator[Span]:
     """Windows that score every token but the first. After the first window, each has half a window before it."""
     if length <= context:
         return scoring_spans(length, context, context)
+    return sliding_spans(length, context)
+
+
+def sliding_spans(length: int, context: int) -> Iterator[Span]:
+    """Windows that overlap by half, and leave the context's last positions unused."""
     window = sliding_length(context)
     return scoring_spans(length, window, stride=max(window // 2, 1))

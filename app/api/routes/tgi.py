@@ -64,7 +64,7 @@ class Parameters(SamplingBody):
     top_n_tokens: AlternativeCount = Field(default=0, description="Alternatives for each token.")
 
     @property
-    def samples(self) -> bool:
+    def is_sampled(self) -> bool:
         """As opposed to taking the likeliest token."""
         filters = self.top_k > 0 or self.top_p < 1 or self.typical_p < 1 or self.min_p > 0
         return self.temperature > 0 and (self.do_sample or self.temperature != 1 or filters)
@@ -116,7 +116,7 @@ class TgiFormatter(Formatter):
         self.parameters = body.parameters
         self.in_array = in_array
         self.prefix = body.inputs if body.parameters.return_full_text else ""
-        self.held_bytes = BYTES_PER_CHARACTER * len(self.prefix) * (body.parameters.best_of or 1)
+        self.held_bytes = BYTES_PER_CHARACTER * len(self.prefix) * body.parameters.samples
 
     def whole(self, generation: Generation) -> Response:
         best, *others = sorted(generation.completions, key=lambda completion: -completion.mean_logprob)
@@ -155,7 +155,7 @@ class TgiFormatter(Formatter):
         return {
             "finish_reason": FINISH_REASONS["length" if used_up else completion.finish or "length"],
             "generated_tokens": len(completion.tokens),
-            "seed": completion.params.seed if self.parameters.samples else None,
+            "seed": completion.params.seed if self.parameters.is_sampled else None,
         }
 
     def _details(self, completion: Completion) -> dict[str, Any]:
@@ -178,14 +178,14 @@ async def respond(request: Request, body: TgiBody, streamed: bool, in_array: boo
     context = context_of(request)
     context.field_names = FIELD_NAMES | {"prompt": "inputs", "echo": "decoder_input_details"}
     parameters = body.parameters
-    several = (parameters.best_of or 1) > 1
+    several = parameters.samples > 1
     if streamed and (several or parameters.decoder_input_details):
         raise ParameterError("`best_of` and `decoder_input_details` cannot be streamed.", "parameters")
     if parameters.num_beams > 1 and (parameters.do_sample or streamed or parameters.detailed):
         raise ParameterError("`num_beams` does not go with `do_sample`, `details` or a stream.", "parameters")
-    if several and not parameters.samples:
+    if several and not parameters.is_sampled:
         raise ParameterError("`best_of` needs sampling: set `do_sample`.", "parameters")
-    if several and parameters.return_full_text and len(body.inputs) * (parameters.best_of or 1) > BODY_BYTES:
+    if several and parameters.return_full_text and len(body.inputs) * parameters.samples > BODY_BYTES:
         raise ParameterError(
             f"With `return_full_text`, `inputs` times `best_of` can be at most {BODY_BYTES}.", "inputs"
         )
@@ -194,7 +194,7 @@ async def respond(request: Request, body: TgiBody, streamed: bool, in_array: boo
     room = model.context
     # A request that asks for sampling gets it, even from a checkpoint whose default is to take the likeliest token.
     usual_temperature = model.sampling_defaults.get("temperature") or 1.0
-    temperature = parameters.given().get("temperature", usual_temperature) if parameters.samples else 0.0
+    temperature = parameters.given().get("temperature", usual_temperature) if parameters.is_sampled else 0.0
     params = parameters.sampling_params(
         max_tokens=parameters.max_new_tokens or model.open_ended_length,
         truncate_prompt_tokens=parameters.truncate,

@@ -11,14 +11,14 @@ from torch import Tensor
 from model.backends.base import Backend
 from model.backends.cpu import attention, linear, sampler
 from model.backends.cpu.cache import QUERY_ROWS
-from model.backends.cpu.formats import BITS, cache_layout, round_up
+from model.backends.cpu.formats import BITS, cache_layout
 from model.backends.cpu.instructions import INSTRUCTIONS
 from model.backends.cpu.recorder import Recorder
 from model.backends.cpu.state import NO_SCORES, PHASE, Batch, Buffers, DrawSettings, Kind, Rows, ScoreSettings, allocate
 from model.backends.cpu.threads import ThreadPool
 from model.backends.cpu.tiles import BLOCK, PANEL
 from model.backends.scores import ScoreQuery, Upload
-from model.backends.step import Capacity, Column, Ints, Step
+from model.backends.step import Capacity, Column, Ints, Step, round_up
 from model.machine import Weights
 from model.networks.gpt2 import GPT
 

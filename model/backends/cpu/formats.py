@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from model.backends.step import PAGE
+from model.backends.step import PAGE, round_up
 from model.machine import Weights
 from model.networks.config import Config
 
@@ -34,10 +34,6 @@ class CacheLayout(NamedTuple):
     value_bytes: int  # of one head
     layer_bytes: int
     page_bytes: int
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def cache_layout(config: Config, weights: Weights) -> CacheLayout:

@@ -19,13 +19,13 @@ from numba import types
 from numpy.typing import NDArray
 
 from model.backends.cpu.emit import Builder, Value, cases, primitive, read
-from model.backends.cpu.formats import CACHE_LINE, round_up
+from model.backends.cpu.formats import CACHE_LINE
 from model.backends.cpu.jit import entry_point, kernel
 from model.backends.cpu.lines import LANES, PAIRS, write_line
 from model.backends.cpu.rounding import hadamard_size, largest_integer, rotate_and_scale
 from model.backends.cpu.simd import Pointer, as_floats, at, load, store_int16
 from model.backends.cpu.tiles import BLOCK, BYTE_OFFSET, MULTIPLIES_BYTES, PANEL
-from model.backends.step import Floats
+from model.backends.step import Floats, round_up
 
 Bytes = NDArray[np.uint8]
 

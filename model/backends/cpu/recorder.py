@@ -8,11 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from model.backends.cpu.formats import round_up
 from model.backends.cpu.quantise import Bytes, Matrix, quantise, stored_bytes
 from model.backends.cpu.state import PHASE, Kind, allocate
 from model.backends.cpu.tiles import PANEL
-from model.backends.step import Floats
+from model.backends.step import Floats, round_up
 from model.networks.config import Config
 
 

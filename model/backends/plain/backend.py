@@ -7,9 +7,9 @@ from torch import Tensor
 from model.backends.base import Backend
 from model.backends.plain.ops import TiledOps
 from model.backends.plain.sampler import draw_tokens
-from model.backends.plain.tiles import CPU_TILES, FEWEST_KEYS, GPU_TILES, pad, round_up
+from model.backends.plain.tiles import CPU_TILES, FEWEST_KEYS, GPU_TILES, pad
 from model.backends.staging import Uploader
-from model.backends.step import LAST_DRAWN, PAGE, Capacity, Ints, Step, padded_vocab
+from model.backends.step import LAST_DRAWN, PAGE, Capacity, Ints, Step, padded_vocab, round_up
 from model.backends.weights import convert_network
 from model.networks.bigram import Bigram
 from model.networks.gpt2 import GPT

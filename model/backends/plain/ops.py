@@ -1,18 +1,16 @@
 """The network's operations on a flat step, tile by tile. Nothing here waits for the device."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from model.backends.plain.tiles import QueryTiles, TileSizes, pad, query_tiles
+from model.backends.scores import Upload
 from model.backends.step import Step, cache_entries
 from model.networks.config import Config
-
-Upload = Callable[[NDArray[Any]], Tensor]
 
 
 class AttentionCall(NamedTuple):

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model.backends.plain.ops import Upload
 from model.backends.plain.tiles import pad
+from model.backends.scores import Upload
 from model.backends.step import NOT_FINITE, Draws
 from model.networks.sampling import WHOLE, filtered
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from model.backends.step import Step, cache_entries
+from model.backends.step import Step, cache_entries, round_up
 
 Indices = NDArray[np.int64]
 
@@ -21,10 +21,6 @@ class TileSizes(NamedTuple):
 
 CPU_TILES = TileSizes(rows=16, queries=8, keys=512, draws=4)  # padding costs arithmetic
 GPU_TILES = TileSizes(rows=64, queries=16, keys=4096, draws=16)  # a call costs more than its padding
-
-
-def round_up(count: int, multiple: int) -> int:
-    return count + -count % multiple
 
 
 def pad(indices: NDArray[np.integer], multiple: int) -> Indices:

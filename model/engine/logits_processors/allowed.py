@@ -52,8 +52,8 @@ class TokenHealing(LogitsProcessor):
     def apply(self, edits: LogitEdits, rows: Indices, slots: Indices) -> None:
         for index, slot in enumerate(slots.tolist()):
             if missing := self.missing[slot][-1]:
-                mask = bitmask_of(self.model.tokens_beginning_with(missing), self.model.vocab_size)
-                edits.allow_only(rows[index : index + 1], [mask | bitmask_of(missing[:1], self.model.vocab_size)])
+                allowed = [missing[0], *self.model.tokens_beginning_with(missing)]
+                edits.allow_only(rows[index : index + 1], [bitmask_of(allowed, self.model.vocab_size)])
 
 
 class Grammar(LogitsProcessor):
