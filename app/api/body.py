@@ -19,11 +19,9 @@ from model.validation import Validated
 
 
 def _describe(schema: dict[str, Any], body: type["Body"]) -> None:
-    """/docs shows the body's example, and no inherited field that it refuses or calls by another name."""
+    """/docs shows no inherited field that the body refuses or calls by another name."""
     for name in (*body.unsupported, *body.aliases):
         schema["properties"].pop(name, None)
-    if body.example:
-        schema["examples"] = [body.example]
 
 
 class Body(Validated):
@@ -31,7 +29,6 @@ class Body(Validated):
 
     model_config = ConfigDict(strict=True, json_schema_extra=_describe)
     ignores_unknown: ClassVar = True
-    example: ClassVar[dict[str, Any]] = {}
 
 
 class RequestBody(Body):

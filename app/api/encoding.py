@@ -16,7 +16,7 @@ def to_json(payload: Any) -> bytes:
     return msgspec.json.format(_ENCODER.encode(payload), indent=0)
 
 
-def encoded_one_by_one(items: Iterable[Any]) -> list[msgspec.Raw]:
+def encoded_one_by_one(items: Iterable[Any]) -> list[Any]:
     """For a list that may be huge: its items' objects are then never all in memory at once."""
     return [msgspec.Raw(_ENCODER.encode(item)) for item in items]
 

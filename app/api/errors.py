@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
@@ -24,6 +24,26 @@ class HttpError(UserError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class ErrorDetails(TypedDict):
+    """`param` names the field that is at fault. `type` and `code` are OpenAI's."""
+
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(TypedDict):
+    error: ErrorDetails
+
+
+class TgiErrorReply(TypedDict):
+    """An error in TGI's dialect."""
+
+    error: str
+    error_type: str
 
 
 class ErrorKind(NamedTuple):
@@ -71,7 +91,7 @@ def error_json(context: RequestContext, error: UserError) -> str:
     param = getattr(error, "param", None)
     if param != "tokenizer":
         message = with_flags(message, {"tokenizer"})
-    body: dict[str, Any]
+    body: ErrorReply | TgiErrorReply
     if context.is_tgi:
         body = {"error": message, "error_type": kind.tgi_type}
     else:

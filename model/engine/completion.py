@@ -8,6 +8,7 @@ from model.engine.model_info import ModelInfo
 from model.engine.request import Ending, Logprobs, Request
 
 Finish = Literal["length", "eos", "stop"]
+FinishReason = Literal["length", "stop"]  # as a reply words it
 FINISHES: dict[Ending, Finish] = {"length": "length", "eos": "eos", "complete": "stop"}
 
 
@@ -52,7 +53,7 @@ class Completion:
         return [b""] * self.prompt.added + list(map(self.model.decode_stream([]), written))
 
     @property
-    def finish_reason(self) -> str | None:
+    def finish_reason(self) -> FinishReason | None:
         return "stop" if self.finish == "eos" else self.finish
 
     @property

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from model.engine.client import Generation, News, Usage
-from model.engine.completion import Completion
+from model.engine.completion import Completion, FinishReason
 from model.engine.model_info import ModelInfo
 from model.engine.request import Logprobs
 
@@ -31,7 +31,7 @@ class Choice(Struct, omit_defaults=True, repr_omit_defaults=True):
 
     text: str
     token_ids: list[int]
-    finish_reason: str | None
+    finish_reason: FinishReason | None
     logprobs: list[ScoredToken] | None = None
     prompt_logprobs: list[ScoredToken] | None = None
     healed_tokens: int = 0  # how many of the prompt's last tokens `token_ids` take the place of
@@ -70,7 +70,7 @@ class Event(Struct, omit_defaults=True, repr_omit_defaults=True, gc=False):
     prompt_logprobs: list[ScoredToken] | None = None  # with `echo` too, in a choice's first event
     healed_tokens: int = 0  # with `token_healing`, in a choice's first event
     # In a choice's last event.
-    finish_reason: str | None = None
+    finish_reason: FinishReason | None = None
     seed: int | None = None
     usage: Usage | None = None  # in the prompt's last event
 

@@ -1,6 +1,5 @@
 """/docs, and the example in docs/playground.md."""
 
-import json
 import re
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -8,26 +7,29 @@ from urllib.parse import urlsplit
 import httpx
 from playwright.sync_api import expect
 
-from app.api.app import ROUTES
 from app.commands.launch import launch
 from tests.browser.playground import Tab
 
 MANUAL = Path(__file__).parents[2] / "docs" / "playground.md"
 
 
-def test_docs_render_offline_with_an_example_of_every_body(open_tab, server):
-    page = open_tab(server.url + "/docs", Tab).page
-    posts = {path: bodies for path, _, bodies in ROUTES if bodies}
-    expect(page.locator(".opblock-post")).to_have_count(len(posts))
-    for path, bodies in posts.items():
-        block = page.locator(".opblock-post", has=page.locator(f'[data-path="{path}"]'))
-        block.locator(".opblock-summary-control").click()
-        for body in bodies:
-            block.locator(".examples-select select").select_option(body.__name__)
-            example = body.example
-            shown = block.locator(".body-param__example")
-            expect(shown).to_contain_text(f'"{next(iter(example))}"')
-            assert json.loads(shown.text_content()) == example
+def open_route(page, path):
+    block = page.locator(".opblock-post", has=page.locator(f'[data-path="{path}"]'))
+    block.locator(".opblock-summary-control").click()
+    return block
+
+
+def test_docs_render_offline_and_their_examples_run(open_tab, server):
+    page = open_tab(server.url + "/docs/", Tab).page
+    block = open_route(page, "/generate")
+    expect(block.locator(".responses-table")).to_contain_text('"token_ids"')
+    block.get_by_role("button", name="Try it out").click()
+    for example, field in (("Example", '"finish_reason"'), ("In TGI's dialect", '"generated_text"')):
+        block.locator(".examples-select select").select_option(example)
+        block.get_by_role("button", name="Execute").click()
+        expect(block.locator(".live-responses-table")).to_contain_text(field)
+    expect(open_route(page, "/v1/chat/completions")).to_contain_text("This model has no chat template")
+    expect(page.locator(".errors-wrapper")).to_have_count(0)
 
 
 def test_the_fetch_example_streams_into_a_page_of_an_allowed_origin(open_tab, site, tiny_folder):

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from app.api.access import AccessRules, check_access_settings
-from app.api.app import ROUTES
+from app.api.route_table import ROUTES
 from app.settings import ServerSettings
 from tests.client import metric, wait_until
 
@@ -23,7 +23,7 @@ def guarded(serving):
 
 def test_the_key_guards_everything_but_health_metrics_and_the_pages(guarded):
     _, http = guarded
-    routes = [("POST" if bodies else "GET", path) for path, _, bodies in ROUTES]
+    routes = [(route.method, route.path) for route in ROUTES]
     routes += [("GET", path) for path in ("/docs", "/openapi.json", "/static/index.html", "/nowhere")]
     open_paths = {"/", "/health", "/ping", "/metrics", "/docs", "/openapi.json", "/static/index.html"}
     for method, path in routes:
@@ -31,6 +31,10 @@ def test_the_key_guards_everything_but_health_metrics_and_the_pages(guarded):
             status = http.request(method, path, headers={"authorization": wrong}).status_code
             assert status == (200 if method == "GET" and path in open_paths else 401), (method, path)
         assert http.request(method, path, headers=BOB).status_code != 401
+    assert "swagger-ui" in http.get("/docs/", follow_redirects=True).text
+    paths = http.get("/openapi.json").json()["paths"]
+    assert paths["/generate"]["post"]["security"] == [{"key": []}]
+    assert "security" not in paths["/health"]["get"]
 
 
 def test_prefixes_are_not_reused_across_keys(guarded):

@@ -15,7 +15,8 @@ def test_schemathesis_finds_no_server_error(serving, tmp_path):
     save_folder(network, read_vocabulary("gpt2"), tmp_path / "short")
     with serving(model=tmp_path / "short") as (server, _):
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", "--seed=1"]
-        command += ["--checks=not_a_server_error", "--phases=examples,fuzzing", "--max-examples=30", "--no-color"]
+        command += ["--checks=not_a_server_error,status_code_conformance,content_type_conformance"]
+        command += ["--phases=examples,fuzzing", "--max-examples=30", "--no-color"]
         command += ["--request-timeout=120", "--suppress-health-check=all"]
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert run.returncode == 0, run.stdout

@@ -21,7 +21,7 @@ def save_classifier(folder, vocab_size=TOKENIZER.size, **config):
     torch.manual_seed(0)
     shape = {"n_positions": 32, "n_embd": 32, "n_layer": 1, "n_head": 1, "initializer_range": 0.2}
     config = GPT2Config(vocab_size=vocab_size, bos_token_id=None, eos_token_id=None, **shape, **config)
-    theirs = GPT2ForSequenceClassification(config).eval()
+    theirs = GPT2ForSequenceClassification(config).eval().requires_grad_(False)
     theirs.transformer.ln_f.weight.uniform_(0.5, 2)[0] = 100  # the kernels rescale so large a channel
     theirs.transformer.ln_f.bias.normal_()
     theirs.score.weight[:, 0] /= 100

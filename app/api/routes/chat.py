@@ -10,6 +10,7 @@ from app import limits
 from app.api.body import Body, read_body
 from app.api.context import context_of, in_thread_if_large
 from app.api.routes.openai import Few, OpenAIBody, OpenAIFormatter
+from app.api.routes.openai_replies import ChatAlternative, ChatLogprobs, ChatToken
 from app.api.streaming import GenerationResponse, prepare_request
 from model.engine.completion import Completion
 from model.engine.model_info import ModelInfo
@@ -44,7 +45,6 @@ class Message(Body):
 class ChatBody(OpenAIBody):
     """`max_completion_tokens` is another name for `max_tokens`."""
 
-    example: ClassVar = {"messages": [{"role": "user", "content": "Hello"}]}
     aliases: ClassVar = OpenAIBody.aliases | {"max_completion_tokens": "max_tokens"}
     unsupported: ClassVar = {
         **OpenAIBody.unsupported,
@@ -105,15 +105,15 @@ class ChatFormatter(OpenAIFormatter):
             "finish_reason": None,
         }
 
-    def _logprobs(self, completion: Completion, positions: range) -> dict[str, Any]:
-        def describe(token: int, logprob: float) -> dict[str, Any]:
+    def _logprobs(self, completion: Completion, positions: range) -> ChatLogprobs:
+        def describe(token: int, logprob: float) -> ChatAlternative:
             return {"token": self.model.texts[token], "logprob": logprob, "bytes": self.model.piece_values[token]}
 
-        content = []
+        content: list[ChatToken] = []
         for position in positions:
             entry = completion.logprobs[position]
             top = list(map(describe, entry.top_ids, entry.top_logprobs))
-            content.append(describe(completion.tokens[position], entry.logprob) | {"top_logprobs": top})
+            content.append({**describe(completion.tokens[position], entry.logprob), "top_logprobs": top})
         return {"content": content}
 
 

@@ -3,9 +3,8 @@
 import base64
 import time
 from collections.abc import Iterator
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal, TypedDict
 
-import msgspec
 from fastapi import Request, Response
 from pydantic import Field, SkipValidation
 
@@ -31,7 +30,6 @@ class InputBody(MeasureBody):
 
 
 class EmbeddingsBody(InputBody, EmbedParams):
-    example: ClassVar = {"input": ["A cat sat on the mat.", "Stocks fell on Monday."]}
     unsupported: ClassVar = InputBody.unsupported | {
         "normalize": True,
         "use_activation": True,
@@ -44,9 +42,41 @@ class EmbeddingsBody(InputBody, EmbedParams):
 
 
 class ClassifyBody(InputBody, ClassifyParams):
-    example: ClassVar = {"input": ["What a waste of two hours."]}
-
     use_activation: bool = Field(default=True, description="Without it, `probs` holds the logits.")
+
+
+class EmbeddingEntry(TypedDict):
+    """`embedding` is a string if `encoding_format` is base64."""
+
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingsReply(TypedDict):
+    object: Literal["list"]
+    model: str
+    data: list[EmbeddingEntry]
+    usage: Usage
+
+
+class ClassEntry(TypedDict):
+    """`label` is that of the likeliest class. `probs` and `logits` have an entry for each class."""
+
+    index: int
+    label: str
+    probs: list[float]
+    logits: list[float]
+    num_classes: int
+
+
+class ClassifyReply(TypedDict):
+    id: str
+    object: Literal["list"]
+    created: int
+    model: str
+    data: list[ClassEntry]
+    usage: Usage
 
 
 async def _read_input(request: Request, body: InputBody) -> Texts:
@@ -75,14 +105,14 @@ async def embeddings(request: Request) -> Response:
     texts = await _read_input(request, body)
     _check_embeddings(body, texts, model.width)
 
-    def entry(index: int, vector: Embedding) -> dict[str, Any]:
+    def entry(index: int, vector: Embedding) -> EmbeddingEntry:
         is_base64 = body.encoding_format == "base64"
         encoded = base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_base64 else vector.tolist()
         return {"object": "embedding", "index": index, "embedding": encoded}
 
     def write(vectors: Iterator[Embedding], usage: Usage) -> Response:
         data = encoded_one_by_one(entry(index, vector) for index, vector in enumerate(vectors))
-        return json_response({"object": "list", "model": model.name, "data": data, "usage": usage})
+        return json_response(EmbeddingsReply(object="list", model=model.name, data=data, usage=usage))
 
     tasks = named_tasks(lambda index: EmbedTask(texts.items[index], body, model), texts)
     return await respond(request, body, tasks, sum(map(len, texts.items)), write)
@@ -95,14 +125,27 @@ async def classify(request: Request) -> Response:
     model = context.model
     texts = await _read_input(request, body)
 
-    def entry(index: int, result: Classification) -> dict[str, Any]:
+    def entry(index: int, result: Classification) -> ClassEntry:
         probs = result.probs if body.use_activation else result.logits
-        return {"index": index, **msgspec.structs.asdict(result), "probs": probs, "num_classes": len(probs)}
+        return {
+            "index": index,
+            "label": result.label,
+            "probs": probs,
+            "logits": result.logits,
+            "num_classes": len(probs),
+        }
 
     def write(results: Iterator[Classification], usage: Usage) -> Response:
         data = encoded_one_by_one(entry(index, result) for index, result in enumerate(results))
-        envelope = {"id": f"classify-{context.id}", "object": "list", "created": int(time.time()), "model": model.name}
-        return json_response({**envelope, "data": data, "usage": usage})
+        reply: ClassifyReply = {
+            "id": f"classify-{context.id}",
+            "object": "list",
+            "created": int(time.time()),
+            "model": model.name,
+            "data": data,
+            "usage": usage,
+        }
+        return json_response(reply)
 
     tasks = named_tasks(lambda index: ClassifyTask(texts.items[index], body, model), texts)
     return await respond(request, body, tasks, sum(map(len, texts.items)), write)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -18,6 +18,10 @@ FAMILIES: dict[str, Any] = {
     "counter": CounterMetricFamily,
     "histogram": HistogramMetricFamily,
 }
+
+
+class Health(TypedDict):
+    status: Literal["ok", "shutting down", "engine stopped"]
 
 
 class ServerCollector(Collector):
@@ -57,7 +61,7 @@ async def health(request: Request) -> Response:
     """200 while the server takes work. 503 once it is shutting down, or its engine has stopped."""
     worker = context_of(request).worker
     if worker.draining:
-        return json_response({"status": "shutting down"}, 503)
+        return json_response(Health(status="shutting down"), 503)
     if worker.has_lost_engine:
-        return json_response({"status": "engine stopped"}, 503)
-    return json_response({"status": "ok"})
+        return json_response(Health(status="engine stopped"), 503)
+    return json_response(Health(status="ok"))

@@ -12,6 +12,7 @@ from pydantic import Field
 from app.api.body import Body, RequestBody, SamplingBody, read_body
 from app.api.context import RequestContext, context_of
 from app.api.encoding import DONE, encoded_one_by_one, event, json_response
+from app.api.routes.openai_replies import ModelCard, ModelList, TextLogprobs
 from app.api.streaming import Formatter, GenerationResponse, prepare_request
 from model import limits
 from model.engine.client import Generation, News
@@ -89,8 +90,6 @@ class OpenAIBody(SamplingBody, RequestBody):
 
 
 class CompletionsBody(OpenAIBody):
-    example: ClassVar = {"prompt": "One, two, three,", "max_tokens": 3}
-
     prompt: Annotated[
         Text | Items[int] | Annotated[Items[Text], Few] | Annotated[Items[Items[int]], Few],
         expecting(f"text, a list of token ids, or a list of at most {limits.PROMPTS} of one of these"),
@@ -193,7 +192,7 @@ class CompletionsFormatter(OpenAIFormatter):
             "finish_reason": None,
         }
 
-    def _logprobs(self, completion: Completion, positions: range, echoes: bool) -> dict[str, list[Any]]:
+    def _logprobs(self, completion: Completion, positions: range, echoes: bool) -> TextLogprobs:
         span = slice(positions.start, positions.stop)
         tokens = completion.tokens[span]
         pieces = completion.pieces[span]
@@ -205,7 +204,9 @@ class CompletionsFormatter(OpenAIFormatter):
         return {
             "tokens": [self.model.token_names[token] for token in tokens],
             "token_logprobs": [entry.logprob if entry else None for entry in entries],
-            "top_logprobs": [entry and self._top(token, entry) for token, entry in zip(tokens, entries, strict=True)],
+            "top_logprobs": [
+                self._top(token, entry) if entry else None for token, entry in zip(tokens, entries, strict=True)
+            ],
             "text_offset": [self.offsets[completion].of_next(piece) for piece in pieces],
         }
 
@@ -227,7 +228,7 @@ async def completions(request: Request) -> Response:
     return GenerationResponse(request, prepared, formatter, body.stream)
 
 
-def _model_card(model: ModelInfo) -> dict[str, Any]:
+def _model_card(model: ModelInfo) -> ModelCard:
     return {
         "id": model.name,
         "object": "model",
@@ -241,7 +242,7 @@ def _model_card(model: ModelInfo) -> dict[str, Any]:
 
 async def list_models(request: Request) -> Response:
     """The models that are served."""
-    return json_response({"object": "list", "data": list(map(_model_card, context_of(request).worker.models))})
+    return json_response(ModelList(object="list", data=list(map(_model_card, context_of(request).worker.models))))
 
 
 async def retrieve_model(request: Request, id: str) -> Response:

@@ -1,7 +1,7 @@
 """POST /score, whose replies are those of the library."""
 
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, TypedDict
 
 from fastapi import Request, Response
 from pydantic import Field, SkipValidation
@@ -20,7 +20,6 @@ from model.scoring_params import ScoreParams
 class ScoreBody(MeasureBody, ScoreParams):
     """An unknown field is an error."""
 
-    example: ClassVar = {"text": ["The cat sleeps.", "The cat sleep."], "detail": "words"}
     ignores_unknown: ClassVar = False
 
     text: SkipValidation[str | list[str]] = Field(description="A text, or a list of them.")
@@ -29,8 +28,15 @@ class ScoreBody(MeasureBody, ScoreParams):
     )
 
 
+class ScoreReply(TypedDict):
+    """A score for each text. Log-probabilities are in nats, and offsets are in characters."""
+
+    scores: list[Score]
+
+
 def _write(scores: Iterator[Score], usage: Usage) -> Response:
-    return json_response({"scores": encoded_one_by_one(scores)})
+    reply: ScoreReply = {"scores": encoded_one_by_one(scores)}
+    return json_response(reply)
 
 
 async def score(request: Request) -> Response:

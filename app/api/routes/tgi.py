@@ -1,7 +1,7 @@
 """The dialect of Hugging Face's Text Generation Inference: `inputs` and `parameters`."""
 
 from importlib.metadata import version
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 from fastapi import Request, Response
 from pydantic import Field, model_validator
@@ -10,18 +10,29 @@ from app.api.body import Body, RequestBody, SamplingBody, read_body
 from app.api.context import ModelQuery, context_of
 from app.api.encoding import event, json_response
 from app.api.metrics import WORKERS
+from app.api.routes.tgi_replies import (
+    Info,
+    TgiDetails,
+    TgiEvent,
+    TgiFinishReason,
+    TgiOtherSequence,
+    TgiReply,
+    TgiSequence,
+    TgiSummary,
+    TgiToken,
+)
 from app.api.streaming import Formatter, GenerationResponse, prepare_request
 from app.limits import BODY_BYTES
 from model import limits
 from model.engine.client import Generation, News
-from model.engine.completion import Completion
+from model.engine.completion import Completion, Finish
 from model.engine.model_info import ModelInfo
 from model.errors import ContextLengthError, ParameterError
 from model.foreign_options import NOT_BUILT, OTHER_NAMES
 from model.sampling_params import AlternativeCount, Count, SamplingParams
 from model.validation import Text
 
-FINISH_REASONS = {"length": "length", "eos": "eos_token", "stop": "stop_sequence"}
+FINISH_REASONS: dict[Finish, TgiFinishReason] = {"length": "length", "eos": "eos_token", "stop": "stop_sequence"}
 FIELD_NAMES = {"max_tokens": "max_new_tokens", "truncate_prompt_tokens": "truncate"}
 BYTES_PER_CHARACTER = 12  # of a prompt that is sent back: in Python, and twice as JSON
 
@@ -77,7 +88,6 @@ class Parameters(SamplingBody):
 class TgiBody(RequestBody):
     """As in TGI, a body with no `parameters` at all is sampled."""
 
-    example: ClassVar = {"inputs": "One, two, three,", "parameters": {"max_new_tokens": 3}}
     unsupported: ClassVar = NOT_BUILT
 
     inputs: Text
@@ -93,18 +103,18 @@ class TgiBody(RequestBody):
         return given
 
 
-def _token(model: ModelInfo, id: int, logprob: float) -> dict[str, Any]:
+def _token(model: ModelInfo, id: int, logprob: float) -> TgiToken:
     return {"id": id, "text": model.texts[id], "logprob": logprob, "special": id in model.special_ids}
 
 
-def _drawn_token(completion: Completion, position: int) -> dict[str, Any]:
+def _drawn_token(completion: Completion, position: int) -> TgiToken:
     token = _token(completion.model, completion.tokens[position], completion.logprobs[position].logprob)
     if not token["special"]:
         token["text"] = completion.texts[position]
     return token
 
 
-def _alternatives(completion: Completion, position: int) -> list[dict[str, Any]]:
+def _alternatives(completion: Completion, position: int) -> list[TgiToken]:
     entry = completion.logprobs[position]
     return [
         _token(completion.model, id, logprob) for id, logprob in zip(entry.top_ids, entry.top_logprobs, strict=True)
@@ -120,11 +130,13 @@ class TgiFormatter(Formatter):
 
     def whole(self, generation: Generation) -> Response:
         best, *others = sorted(generation.completions, key=lambda completion: -completion.mean_logprob)
-        reply: dict[str, Any] = {"generated_text": self.prefix + best.text}
+        reply: TgiReply = {"generated_text": self.prefix + best.text}
         if self.parameters.detailed:
-            reply["details"] = self._details(best)
+            reply["details"] = cast(TgiDetails, self._details(best))
             if others:
-                sequences = [{"generated_text": self.prefix + other.text, **self._details(other)} for other in others]
+                sequences: list[TgiOtherSequence] = [
+                    {"generated_text": self.prefix + other.text, **self._details(other)} for other in others
+                ]
                 reply["details"]["best_of_sequences"] = sequences
         headers = {
             "x-prompt-tokens": str(generation.request.prompt_tokens),
@@ -137,20 +149,20 @@ class TgiFormatter(Formatter):
         events = []
         for position in new:
             token = _drawn_token(completion, position)
-            payload = {"index": position + 1, "token": token, "generated_text": None, "details": None}
+            payload: TgiEvent = {"index": position + 1, "token": token, "generated_text": None, "details": None}
             if self.parameters.top_n_tokens:
                 payload["top_tokens"] = _alternatives(completion, position)
             if completion.finish and position == new[-1]:
                 payload["generated_text"] = self.prefix + completion.text
                 if self.parameters.detailed:
-                    payload["details"] = self._summary(completion) | {"input_length": generation.request.prompt_tokens}
+                    payload["details"] = {**self._summary(completion), "input_length": generation.request.prompt_tokens}
             events.append(event(payload))
         return events
 
     def closing(self, generation: Generation) -> bytes:
         return b""
 
-    def _summary(self, completion: Completion) -> dict[str, Any]:
+    def _summary(self, completion: Completion) -> TgiSummary:
         used_up = len(completion.tokens) == self.parameters.max_new_tokens  # TGI tests this first
         return {
             "finish_reason": FINISH_REASONS["length" if used_up else completion.finish or "length"],
@@ -158,17 +170,16 @@ class TgiFormatter(Formatter):
             "seed": completion.params.seed if self.parameters.is_sampled else None,
         }
 
-    def _details(self, completion: Completion) -> dict[str, Any]:
-        details = self._summary(completion)
-        details["prefill"] = []
+    def _details(self, completion: Completion) -> TgiSequence:
+        positions = range(len(completion.tokens))
+        tokens = [_drawn_token(completion, position) for position in positions]
+        details = cast(TgiSequence, {**self._summary(completion), "prefill": [], "tokens": tokens})
         if self.parameters.decoder_input_details:
             logprobs = [None, *(entry.logprob for entry in completion.prompt_logprobs)]
             details["prefill"] = [
                 {"id": id, "text": completion.model.texts[id], "logprob": logprob}
                 for id, logprob in zip(completion.prompt.tokens, logprobs, strict=True)
             ]
-        positions = range(len(completion.tokens))
-        details["tokens"] = [_drawn_token(completion, position) for position in positions]
         if self.parameters.top_n_tokens:
             details["top_tokens"] = [_alternatives(completion, position) for position in positions]
         return details
@@ -230,25 +241,24 @@ async def info(request: Request, name: ModelQuery = None) -> Response:
     """The model, the back end and the limits."""
     worker = context_of(request).worker
     model = context_of(request).select_model(name)
-    return json_response(
-        {
-            "model_id": model.name,
-            "model_sha": None,
-            "model_pipeline_tag": "text-generation",
-            "max_concurrent_requests": model.max_batch + worker.settings.max_queue,
-            "max_best_of": limits.CHOICES,
-            "max_stop_sequences": limits.STOPS,
-            "max_input_tokens": model.context - 1,
-            "max_total_tokens": model.context,
-            "validation_workers": int(worker.stats.supervisor.value(WORKERS)),
-            "max_client_batch_size": limits.PROMPTS,
-            "router": "gpt2-server",
-            "version": version("gpt2-server"),
-            "sha": None,
-            "docker_label": None,
-            "device": model.device,
-            "backend": model.backend,
-            "vocab_size": model.vocab_size,
-            "has_tokenizer": model.vocabulary is not None,
-        }
-    )
+    reply: Info = {
+        "model_id": model.name,
+        "model_sha": None,
+        "model_pipeline_tag": "text-generation",
+        "max_concurrent_requests": model.max_batch + worker.settings.max_queue,
+        "max_best_of": limits.CHOICES,
+        "max_stop_sequences": limits.STOPS,
+        "max_input_tokens": model.context - 1,
+        "max_total_tokens": model.context,
+        "validation_workers": int(worker.stats.supervisor.value(WORKERS)),
+        "max_client_batch_size": limits.PROMPTS,
+        "router": "gpt2-server",
+        "version": version("gpt2-server"),
+        "sha": None,
+        "docker_label": None,
+        "device": model.device,
+        "backend": model.backend,
+        "vocab_size": model.vocab_size,
+        "has_tokenizer": model.vocabulary is not None,
+    }
+    return json_response(reply)

@@ -1,6 +1,6 @@
 """The tokenizer's own routes. Only the size of the body limits them, not the context."""
 
-from typing import ClassVar
+from typing import NotRequired, TypedDict
 
 from fastapi import Request, Response
 from msgspec import Struct
@@ -19,8 +19,6 @@ from model.validation import Items, Text
 
 
 class TokenizeBody(RequestBody):
-    example: ClassVar = {"prompt": "One, two, three,"}
-
     prompt: Text
     add_special_tokens: bool = Field(
         default=True, description="Put the tokenizer's start tokens first, as in a prompt."
@@ -29,15 +27,41 @@ class TokenizeBody(RequestBody):
 
 
 class DetokenizeBody(RequestBody):
-    example: ClassVar = {"tokens": [1440, 11, 1936]}
-
     tokens: Items[int]
 
 
-class TgiToken(Struct, gc=False):
+class TokenizeReply(TypedDict):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class DetokenizeReply(TypedDict):
+    prompt: str
+
+
+class TokenizerInfo(TypedDict):
+    """It has those special tokens that the tokenizer has."""
+
+    bos_token: NotRequired[str]
+    eos_token: NotRequired[str]
+    unk_token: NotRequired[str]
+    sep_token: NotRequired[str]
+    pad_token: NotRequired[str]
+    cls_token: NotRequired[str]
+    mask_token: NotRequired[str]
+    vocab_size: int
+    model_max_length: int
+    chat_template: str | None
+
+
+class TgiTokenSpan(Struct, gc=False):
+    """A token of `inputs`. `start` and `stop` are offsets in bytes."""
+
     id: int
     text: str
-    start: int  # in bytes
+    start: int
     stop: int
 
 
@@ -46,7 +70,7 @@ def _tokenize(model: ModelInfo, body: TokenizeBody) -> Response:
     if body.add_special_tokens:
         ids[:0] = model.start_ids
     texts = [model.texts[id] for id in ids] if body.return_token_strs else None
-    return json_response({"count": len(ids), "max_model_len": model.context, "tokens": ids, "token_strs": texts})
+    return json_response(TokenizeReply(count=len(ids), max_model_len=model.context, tokens=ids, token_strs=texts))
 
 
 def _tokenize_for_tgi(model: ModelInfo, text: str) -> Response:
@@ -55,7 +79,7 @@ def _tokenize_for_tgi(model: ModelInfo, text: str) -> Response:
         raise ParameterError(f"`inputs` has over {limits.ENTRIES} tokens: split it, or send it as `prompt`.", "inputs")
     ids[:0] = model.start_ids
     spans = [(0, 0)] * len(model.start_ids) + model.require_tokenizer("inputs").offsets(text)
-    return json_response([TgiToken(id, model.texts[id], *span) for id, span in zip(ids, spans, strict=True)])
+    return json_response([TgiTokenSpan(id, model.texts[id], *span) for id, span in zip(ids, spans, strict=True)])
 
 
 async def tokenize(request: Request) -> Response:
@@ -85,7 +109,9 @@ async def detokenize(request: Request) -> Response:
     if size > BODY_BYTES:  # a few bytes of ids can spell a hundred of text
         raise ParameterError(f"`tokens` spell over {BODY_BYTES} bytes: split them.", "tokens")
     context.reserve(max(PER_BODY_BYTE * size, PER_PROMPT_TOKEN * len(ids)))
-    return await in_thread_if_large(request, len(ids), lambda: json_response({"prompt": tokenizer.decode(ids)}))
+    return await in_thread_if_large(
+        request, len(ids), lambda: json_response(DetokenizeReply(prompt=tokenizer.decode(ids)))
+    )
 
 
 async def tokenizer_info(request: Request, name: ModelQuery = None) -> Response:
