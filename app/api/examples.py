@@ -55,7 +55,7 @@ def chat(model: ModelInfo) -> dict[str, Any]:
     model.require_language_model("generate text")
     example = {"messages": [{"role": "user", "content": _text(model, "messages")}], "max_tokens": NEW_CHAT_TOKENS}
     body = ChatBody.parse(example)
-    prepare([render(body, model, None)], body.sampling_params(), model, start_tokens=False)
+    prepare([render(body, model, None)[0]], body.sampling_params(), model, start_tokens=False)
     return example
 
 

@@ -1,10 +1,11 @@
 """What a client has to know about the engine's model: its limits, and the way between text and token ids."""
 
+import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from functools import cached_property
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from model.errors import ParameterError, UserError
 from model.networks.classifier import Classifier
@@ -51,6 +52,11 @@ class ModelInfo(Struct, kw_only=True, dict=True):
     def pieces(self) -> list[bytes]:
         """Each token's bytes."""
         return self.tokenizer.pieces if self.tokenizer else [b""] * self.vocab_size
+
+    @cached_property
+    def vocabulary_digest(self) -> str | None:
+        """The same for two models if their ids stand for the same bytes."""
+        return hashlib.sha256(msgpack.encode(self.vocabulary.pieces)).hexdigest() if self.vocabulary else None
 
     @cached_property
     def texts(self) -> list[str]:

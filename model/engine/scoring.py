@@ -57,7 +57,7 @@ def _score_of(logprobs: NDArray[np.float64]) -> Score:
     return Score(total, count, math.exp(min(-total / count, LARGEST_LOSS)) if count else None)
 
 
-def _start_ids(tokenizer: Tokenizer) -> list[int]:
+def score_start_ids(tokenizer: Tokenizer) -> list[int]:
     """The tokenizer's own start, or else what stands between documents in training. A vocabulary may have neither."""
     if tokenizer.start_ids:
         return tokenizer.start_ids
@@ -91,7 +91,7 @@ class Scorer:
         self.model = model
         self.tokenizer = model.tokenizer
         self.params = params
-        self.start_ids = _start_ids(self.tokenizer) if params.start_token else []
+        self.start_ids = score_start_ids(self.tokenizer) if params.start_token else []
         self.measure: Measure = "details" if params.detail == "tokens" else "logprobs"
         if params.detail == "words" and params.word_boundary and model.boundary_ids:
             self.measure = "boundaries"

@@ -97,6 +97,8 @@ def test_a_long_history_loses_whole_turns_only_if_that_is_asked_for(completions,
         cut = completions.create(messages=messages, extra_body={"truncation": "auto"}, **options)
         expected = completions.create(messages=SYSTEM + messages[-kept:], **options)
         assert (cut.choices, cut.usage.prompt_tokens) == (expected.choices, expected.usage.prompt_tokens)
+        assert cut.dropped_messages == len(messages) - len(SYSTEM) - kept
+        assert not hasattr(expected, "dropped_messages")
     with pytest.raises(openai.BadRequestError, match="no room"):
         completions.create(model="tuned", messages=chat("dog", "woof", "cat" * 40), extra_body={"truncation": "auto"})
 

@@ -55,7 +55,9 @@ def test_each_route_has_its_own_shape(http):
     assert http.post("/generate_stream", json=body).text.startswith('data: {"index": 1, "token": {"id": 1440')
     assert http.post("/generate", json=body | {"prompt": "a"}).status_code == 422
     assert "inside `parameters`" in http.post("/generate", json=body | {"temperature": 0}).json()["error"]
-    assert http.get("/info").json()["max_total_tokens"] == 1024
+    info = http.get("/info").json()
+    assert (info["max_total_tokens"], info["sliding_window_length"]) == (1024, 1016)
+    assert info["end_token_ids"] == info["score_start_ids"] == [50256]
 
 
 def test_tokenizer_routes(http):

@@ -67,8 +67,8 @@ class ChatBody(OpenAIBody):
     top_logprobs: AlternativeCount = Field(default=0, description="With this many alternatives.")
 
 
-def render(body: ChatBody, model: ModelInfo, prompt_limit: int | None) -> str:
-    """With a `prompt_limit`, the oldest turns are dropped until there are no more tokens than that."""
+def render(body: ChatBody, model: ModelInfo, prompt_limit: int | None) -> tuple[str, int]:
+    """The prompt, and how many messages were dropped to keep it within `prompt_limit` tokens."""
     tokenizer = model.tokenizer
     if not (tokenizer and tokenizer.chat_template):
         advice = "use /v1/completions, or start the server with --chat-template"
@@ -85,7 +85,8 @@ def render(body: ChatBody, model: ModelInfo, prompt_limit: int | None) -> str:
 
     messages = [message.for_template() for message in body.messages]
     try:
-        return text_of(messages if prompt_limit is None else drop_oldest_turns(messages, fits))
+        kept = messages if prompt_limit is None else drop_oldest_turns(messages, fits)
+        return text_of(kept), len(messages) - len(kept)
     except UserError as error:
         raise ParameterError(str(error), "messages") from None
 
@@ -132,7 +133,7 @@ async def chat_completions(request: Request) -> Response:
         reply_room = max_tokens if max_tokens < model.context else int(REPLY_SHARE * model.context)
         prompt_limit = model.context - reply_room
         size = (size + context.body_bytes) * len(body.messages).bit_length()  # for each try of a binary search
-    prompt = await in_thread_if_large(request, size, lambda: render(body, model, prompt_limit))
+    prompt, dropped = await in_thread_if_large(request, size, lambda: render(body, model, prompt_limit))
     params = body.sampling_params(
         max_tokens=max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
@@ -142,4 +143,7 @@ async def chat_completions(request: Request) -> Response:
     except ContextLengthError as error:
         advice = 'set `truncation` to "auto" to drop the oldest turns, or ' if prompt_limit is None else ""
         raise ContextLengthError(str(error).replace(TOO_LONG_ADVICE, advice + TOO_LONG_ADVICE), error.param) from None
-    return GenerationResponse(request, prepared, ChatFormatter(context, body.stream_options), body.stream)
+    formatter = ChatFormatter(context, body.stream_options)
+    if dropped:
+        formatter.envelope["dropped_messages"] = dropped
+    return GenerationResponse(request, prepared, formatter, body.stream)

@@ -88,6 +88,7 @@ class CompletionsChunk(_ChunkFields):
 class ChatReply(_ReplyFields):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    dropped_messages: NotRequired[int]
 
 
 class ChatChunk(_ChunkFields):
@@ -95,6 +96,7 @@ class ChatChunk(_ChunkFields):
 
     object: Literal["chat.completion.chunk"]
     choices: list[ChatChunkChoice]
+    dropped_messages: NotRequired[int]
 
 
 class ModelCard(TypedDict):

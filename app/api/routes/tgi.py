@@ -27,6 +27,8 @@ from model import limits
 from model.engine.client import Generation, News
 from model.engine.completion import Completion, Finish
 from model.engine.model_info import ModelInfo
+from model.engine.scoring import score_start_ids
+from model.engine.windows import sliding_length
 from model.errors import ContextLengthError, ParameterError
 from model.foreign_options import NOT_BUILT, OTHER_NAMES
 from model.sampling_params import AlternativeCount, Count, SamplingParams
@@ -244,7 +246,7 @@ async def info(request: Request, name: ModelQuery = None) -> Response:
     reply: Info = {
         "model_id": model.name,
         "model_sha": None,
-        "model_pipeline_tag": "text-generation",
+        "model_pipeline_tag": "text-classification" if model.classifier else "text-generation",
         "max_concurrent_requests": model.max_batch + worker.settings.max_queue,
         "max_best_of": limits.CHOICES,
         "max_stop_sequences": limits.STOPS,
@@ -260,5 +262,10 @@ async def info(request: Request, name: ModelQuery = None) -> Response:
         "backend": model.backend,
         "vocab_size": model.vocab_size,
         "has_tokenizer": model.vocabulary is not None,
+        "has_chat_template": bool(model.vocabulary and model.vocabulary.chat_template),
+        "vocabulary_digest": model.vocabulary_digest,
+        "end_token_ids": model.end_ids,
+        "score_start_ids": score_start_ids(model.tokenizer) if model.tokenizer else [],
+        "sliding_window_length": sliding_length(model.context),
     }
     return json_response(reply)

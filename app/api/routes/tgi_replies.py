@@ -84,3 +84,8 @@ class Info(TypedDict):
     backend: str
     vocab_size: int
     has_tokenizer: bool
+    has_chat_template: bool
+    vocabulary_digest: str | None
+    end_token_ids: tuple[int, ...]
+    score_start_ids: list[int]
+    sliding_window_length: int
