@@ -4,14 +4,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from model.arguments import checked_call
-from model.errors import UserError
-from model.networks.config import Config
+from model.errors import UserError, checked_call
 
 if TYPE_CHECKING:
     from model.data.dataset import WindowDataset, data_loader
     from model.llm import LLM
     from model.networks.bigram import Bigram
+    from model.networks.config import Config
     from model.networks.gpt2 import GPT
     from model.sampling_params import SamplingParams
     from model.tokenizers.tokenizer import Tokenizer
@@ -34,6 +33,7 @@ __all__ = [
 _HOMES = {
     "LLM": "model.llm",
     "SamplingParams": "model.sampling_params",
+    "Config": "model.networks.config",
     "GPT": "model.networks.gpt2",
     "Bigram": "model.networks.bigram",
     "Tokenizer": "model.tokenizers.tokenizer",
@@ -49,8 +49,9 @@ def __getattr__(name: str) -> Any:
 
 
 @checked_call
-def build(config: Config | str = "gpt2", **changes: Any) -> "GPT":
+def build(config: "Config | str" = "gpt2", **changes: Any) -> "GPT":
     """A new GPT, in training mode, from a config or a size's name. `changes` are fields of `Config`."""
+    from model.networks.config import Config
     from model.networks.gpt2 import GPT
 
     return GPT(Config.of(config, **changes))

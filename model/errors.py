@@ -1,7 +1,15 @@
-"""The exceptions that are meant for the user's eyes."""
+"""The exceptions that are meant for the user's eyes, and what helps to word them."""
 
-from collections.abc import Iterable, Iterator
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
+
+HALF_A_CHARACTER = "has half of a surrogate pair, as from an emoji cut in two: remove it"
 
 
 class UserError(Exception):
@@ -41,6 +49,35 @@ def naming_item(index: int, fields: Iterable[str]) -> Iterator[None]:
         for field in fields:
             message = message.replace(f"`{field}`", f"`{field}[{index}]`", 1)
         raise type(error)(message, error.param) from None
+
+
+def checked_call(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """Explains an unknown keyword or a missing argument. A call that is right is not inspected."""
+
+    @functools.wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
+        try:
+            return function(*arguments, **keywords)
+        except TypeError:
+            signature = inspect.signature(function)
+            try:
+                signature.bind(*arguments, **keywords)
+            except TypeError as error:
+                name = function.__qualname__.removesuffix(".__init__")
+                known = ", ".join(each for each in signature.parameters if each != "self")
+                raise UserError(f"{name}() was called wrongly ({error}): it takes {known}.") from None
+            raise
+
+    return call
+
+
+def has_half_a_character(text: str) -> bool:
+    """Python and JSON can hold a lone surrogate, but UTF-8 and the tokenizers cannot."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return True
+    return False
 
 
 def first_sentence(error: BaseException) -> str:

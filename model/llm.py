@@ -11,7 +11,6 @@ from typing import Any, Self, TypeVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from model.arguments import checked_call
 from model.checkpoints import Checkpoint, open_checkpoint
 from model.engine.config import EngineConfig
 from model.engine.engine import Engine
@@ -24,7 +23,7 @@ from model.engine.results import Event, Result, events_of, result_of
 from model.engine.scoring import Perplexity, PerplexityTask, Score, Scorer
 from model.engine.tasks import Outcome, Task, named_tasks
 from model.engine.thread import EngineThread, Report
-from model.errors import ParameterError, UserError
+from model.errors import ParameterError, UserError, checked_call
 from model.inputs import (
     Batch,
     Texts,
@@ -280,7 +279,10 @@ class LLM:
         return self._checked(lambda: map(request_for, range(len(batch.prompts))))
 
     def _checked(self, make_all: Callable[[], Iterator[Item]]) -> Iterator[Item]:
-        """Makes every item at once, so that a mistake late in a list wastes no work. A long list is made again."""
+        """Makes every item at once, so that a mistake late in a list wastes no work.
+
+        A long list is made again as it runs, since keeping a request takes about 2 KB more than its prompt does.
+        """
         items = make_all()
         first = list(itertools.islice(items, self.info.max_batch))
         has_more = sum(1 for _ in items)

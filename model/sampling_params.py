@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from model import limits
 from model.foreign_options import NOT_BUILT, OTHER_NAMES
-from model.validation import Items, Text, Validated, expecting, whole_characters
+from model.validation import Count, Fraction, Items, Seed, Text, Validated, expecting, whole_characters
 
 RANDOM_SEED = -1
 FIT_THE_CONTEXT = -1  # as `truncate_prompt_tokens`
@@ -36,6 +36,12 @@ def _as_schema(schema: Any) -> Any:
         raise ValueError("it is nested too deeply") from None
 
 
+def _not_zero(length: int) -> int:
+    if length == 0:
+        raise ValueError("it cannot be 0")
+    return length
+
+
 def _no_boolean(count: Any) -> Any:
     """False would be read as 0, which turns the scores on."""
     if isinstance(count, bool):
@@ -43,9 +49,9 @@ def _no_boolean(count: Any) -> Any:
     return count
 
 
-Fraction = Annotated[float, Field(ge=0, le=1)]
+TruncatedLength = Annotated[int, Field(ge=FIT_THE_CONTEXT, lt=2**63), AfterValidator(_not_zero)]
+TruncationSide = Literal["left", "right"]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Count = Annotated[int, Field(ge=0, le=2**63 - 1)]
 ChoiceCount = Annotated[int, Field(ge=1, le=limits.CHOICES)]
 AlternativeCount = Annotated[int, Field(ge=0, le=limits.ALTERNATIVES), BeforeValidator(_no_boolean)]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH), AfterValidator(whole_characters)]
@@ -89,9 +95,7 @@ class SamplingParams(Validated):
     typical_p: Fraction = Field(
         default=1.0, description="Draw from the most typical tokens that hold this much probability."
     )
-    seed: int = Field(
-        default=RANDOM_SEED, ge=-(2**63), lt=2**64, description="The same seed gives the same text. -1 draws one."
-    )
+    seed: Seed = Field(default=RANDOM_SEED, description="The same seed gives the same text. -1 draws one.")
 
     # Changes to the logits before the draw.
     logit_bias: Biases = Field(default={}, description="Added to the logits of these token ids.")
@@ -131,13 +135,10 @@ class SamplingParams(Validated):
     token_healing: bool = Field(
         default=False, description="Let the model finish the word, or the space, that the prompt ends in."
     )
-    truncate_prompt_tokens: int | None = Field(
-        default=None,
-        ge=-1,
-        lt=2**63,
-        description="Cut the prompt to this many tokens. -1 cuts it until max_tokens fit.",
+    truncate_prompt_tokens: TruncatedLength | None = Field(
+        default=None, description="Cut the prompt to this many tokens. -1 cuts it until max_tokens fit."
     )
-    truncation_side: Literal["left", "right"] = Field(default="left", description="The end that truncation cuts off.")
+    truncation_side: TruncationSide = Field(default="left", description="The end that truncation cuts off.")
     cache_salt: Text = Field(
         default="", max_length=1024, description="Prefixes are reused only among requests with this salt."
     )

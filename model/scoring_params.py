@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from model.sampling_params import TruncatedLength, TruncationSide
 from model.validation import Text, Validated
 
 Detail = Literal["text", "words", "tokens"]
@@ -21,10 +22,10 @@ class ScoreParams(Validated):
 
 
 class ClassifyParams(Validated):
-    truncate_prompt_tokens: int | None = Field(
-        default=None, ge=-1, lt=2**63, description="Cut a text to this many tokens. -1 cuts it to the context."
+    truncate_prompt_tokens: TruncatedLength | None = Field(
+        default=None, description="Cut a text to this many tokens. -1 cuts it to the context."
     )
-    truncation_side: Literal["left", "right"] = Field(default="right", description="The end that truncation cuts off.")
+    truncation_side: TruncationSide = Field(default="right", description="The end that truncation cuts off.")
 
 
 class EmbedParams(ClassifyParams):

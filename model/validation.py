@@ -1,6 +1,7 @@
-"""Sets of named options that are checked by pydantic, and whose mistakes read as one sentence."""
+"""Options and arguments that are checked by pydantic, and whose mistakes read as one sentence."""
 
 import difflib
+from functools import cache
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
@@ -8,13 +9,14 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     model_validator,
 )
 
-from model.errors import ParameterError
+from model.errors import HALF_A_CHARACTER, ParameterError, has_half_a_character
 
 Item = TypeVar("Item")
 
@@ -22,15 +24,20 @@ LONGEST_NAME = 64  # of an unknown field, as repeated in the message
 
 
 def whole_characters(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ValueError("it holds half of a surrogate pair, which is not a character") from None
+    if has_half_a_character(text):
+        raise ValueError(f"it {HALF_A_CHARACTER}")
     return text
 
 
 Text = Annotated[str, AfterValidator(whole_characters)]
 Items = Annotated[list[Item], Field(fail_fast=True)]  # a million wrong items make one error
+Count = Annotated[int, Field(ge=0, le=2**63 - 1)]
+Positive = Annotated[int, Field(ge=1, le=2**63 - 1)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]  # the range of PyTorch's generators
+
+_adapter_for = cache(TypeAdapter)
 
 
 def expecting(what: str) -> WrapValidator:
@@ -47,11 +54,19 @@ def expecting(what: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-def _explain(error: ValidationError) -> ParameterError:
+def _explain(error: ValidationError, *outer_names: str) -> ParameterError:
     first = error.errors(include_input=False)[0]
-    path = ".".join(map(str, first["loc"]))
+    names = [*outer_names, *map(str, first["loc"])]
     cause = first["msg"].removeprefix("Value error, ")
-    return ParameterError(f"`{path}` is not valid: {cause[0].lower()}{cause[1:]}.", str(first["loc"][0]))
+    return ParameterError(f"`{'.'.join(names)}` is not valid: {cause[0].lower()}{cause[1:]}.", names[0])
+
+
+def checked(name: str, value: Any, kind: Any) -> Any:
+    """One argument of a public function. A number of NumPy or PyTorch comes back as Python's."""
+    try:
+        return _adapter_for(kind).validate_python(value.tolist() if hasattr(value, "tolist") else value, strict=True)
+    except ValidationError as error:
+        raise _explain(error, name) from None
 
 
 class Validated(BaseModel):

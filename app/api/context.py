@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, TypeVar
 
 from fastapi import Query, Request
+from starlette.types import Receive
 
 from app.api.engine_client import AsyncGeneration, ClientLeftError, SocketClient
 from app.api.memory_budget import PER_REQUEST, MemoryBudget, Reservation
@@ -81,6 +82,16 @@ class RequestContext:
 def context_of(request: Request) -> RequestContext:
     context: RequestContext = request.scope["context"]
     return context
+
+
+def watch_for_disconnect(receive: Receive, fail: Callable[[Exception], None]) -> asyncio.Task[None]:
+    """Calls `fail` if the client leaves, until the task is cancelled. The body must have been read."""
+
+    async def watch() -> None:
+        await receive()  # after the body, nothing else can come
+        fail(ClientLeftError())
+
+    return asyncio.create_task(watch())
 
 
 async def in_thread_if_large(request: Request, size: int, work: Callable[[], Result]) -> Result:

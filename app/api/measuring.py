@@ -10,7 +10,7 @@ from pydantic import Field
 
 from app.api import metrics
 from app.api.body import RequestBody
-from app.api.context import context_of, in_thread_if_large
+from app.api.context import context_of, in_thread_if_large, watch_for_disconnect
 from app.api.engine_client import ClientLeftError
 from app.api.memory_budget import PER_BODY_BYTE, PER_KEPT_BYTE, PER_PROMPT_TOKEN, PER_SEQUENCE
 from app.limits import BODY_BYTES
@@ -89,14 +89,9 @@ async def respond(
 
 async def _measure(request: Request, measurement: Measurement) -> list[bytes]:
     client = context_of(request).engine
-
-    async def watch_for_disconnect() -> None:
-        await request.receive()  # the body has been read, so nothing else can come
-        measurement.fail(ClientLeftError())
-
     if await request.is_disconnected():
         raise ClientLeftError
-    watcher = asyncio.create_task(watch_for_disconnect())
+    watcher = watch_for_disconnect(request.receive, measurement.fail)
     try:
         client.measure(measurement)
         return await asyncio.wrap_future(measurement.done)

@@ -8,9 +8,9 @@ from functools import partial
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from app.api.context import BYTES_PER_UNIT, LARGE, context_of, in_thread_if_large
+from app.api.context import BYTES_PER_UNIT, LARGE, context_of, in_thread_if_large, watch_for_disconnect
 from app.api.encoding import DONE
-from app.api.engine_client import AsyncGeneration, ClientLeftError
+from app.api.engine_client import AsyncGeneration
 from app.api.errors import error_json
 from app.api.memory_budget import PER_GRAMMAR, PER_KEPT_BYTE, bytes_to_generate
 from model.engine import request as engine
@@ -86,12 +86,7 @@ class GenerationResponse(Response):
         client = self.context.engine
         generation = AsyncGeneration(client, self.prepared, self.context.arrived_at, self.streamed)
         self.context.generation = generation
-
-        async def watch_for_disconnect() -> None:
-            await receive()  # the body has been read, so nothing else can come
-            generation.fail(ClientLeftError())
-
-        watcher = asyncio.create_task(watch_for_disconnect())
+        watcher = watch_for_disconnect(receive, generation.fail)
         try:
             client.submit(generation)
             if self.streamed:

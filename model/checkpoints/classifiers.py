@@ -6,13 +6,13 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from model.arguments import check_integer
 from model.checkpoints.folders import CONFIG
 from model.checkpoints.layouts import Layout, SplitQKV
 from model.errors import UserError
 from model.files import Folder
 from model.networks.classifier import Activation, Classifier
 from model.tokenizers.vocabulary import Vocabulary, framing_ids
+from model.validation import Count, checked
 
 _SCORE = "score"
 _OUT_HEAD = "out_head"
@@ -53,7 +53,7 @@ def classifier_of(head: Head, folders: list[Folder], vocabulary: Vocabulary | No
     if head.name == _OUT_HEAD:  # it was trained on the last of a fixed number of tokens, padding included
         length = config.get("input_length")
         if length is not None:
-            check_integer("input_length", length, least=0)
+            checked("input_length", length, Count)
         return Classifier(weight=weight, bias=bias, labels=labels, activation=usual, pads=True, input_length=length)
     pad_id = config.get("pad_token_id")
     return Classifier(

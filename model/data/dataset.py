@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from model.arguments import check_integer, check_seed, checked_call
 from model.data.documents import tokenize_documents
-from model.errors import UserError, first_sentence
+from model.errors import UserError, checked_call, first_sentence
 from model.tokenizers.tokenizer import Tokenizer
+from model.validation import Positive, Seed, checked
 
 InputsAndTargets = tuple[Tensor, Tensor]  # the targets are the inputs one token on
 
@@ -24,9 +24,8 @@ class WindowDataset(Dataset[InputsAndTargets]):
 
     @checked_call
     def __init__(self, tokens: ArrayLike, length: int, stride: int | None = None) -> None:
-        check_integer("length", length, least=1)
-        if stride is not None:
-            check_integer("stride", stride, least=1)
+        length = checked("length", length, Positive)
+        stride = checked("stride", stride, Positive | None)
         try:
             self.tokens = np.asarray(tokens)
         except (ValueError, TypeError) as error:  # rows of different lengths, or a tensor on a card
@@ -62,8 +61,8 @@ def data_loader(
     seed: int | None = None,
 ) -> DataLoader[InputsAndTargets]:
     """Batches [B, length] over the documents, joined with the end-of-text token. The only batch is never dropped."""
-    check_integer("batch_size", batch_size, least=1)
-    check_seed(seed)
+    batch_size = checked("batch_size", batch_size, Positive)
+    seed = checked("seed", seed, Seed | None)
     if not isinstance(tokenizer, Tokenizer):
         raise UserError(f"`tokenizer` must come from model.load_tokenizer, and is a {type(tokenizer).__name__}.")
     if not isinstance(documents, Iterable):
@@ -71,6 +70,6 @@ def data_loader(
     texts = [documents] if isinstance(documents, str) else documents
     tokens = tokenize_documents(([text] for text in texts), tokenizer)
     windows = WindowDataset(tokens, length, stride)
-    generator = None if seed is None else torch.Generator().manual_seed(int(seed))
+    generator = None if seed is None else torch.Generator().manual_seed(seed)
     drop_last = drop_last and len(windows) >= batch_size
     return DataLoader(windows, batch_size, shuffle, drop_last=drop_last, generator=generator)

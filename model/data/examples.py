@@ -13,7 +13,7 @@ from model.data import csv_rows
 from model.data.documents import Document, documents_of
 from model.data.inputs import Input, Row, files_in, open_input
 from model.data.records import PLAIN_SUFFIXES, SAMPLE_ROWS, table_of
-from model.errors import UserError
+from model.errors import HALF_A_CHARACTER, UserError, has_half_a_character
 from model.tokenizers.chat_template import SYSTEM_ROLES, Messages
 
 # The names that a field goes by. A record's first one counts.
@@ -178,8 +178,6 @@ def _text_of(value: Any, what: str) -> str:
         return json.dumps(value)
     if not isinstance(value, str):
         raise UserError(f"has {value!r:.40} as its {what}, which is not text: write it as a string.")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise UserError("has half of a surrogate pair, as from an emoji cut in two: remove it.") from None
+    if has_half_a_character(value):
+        raise UserError(f"{HALF_A_CHARACTER}.")
     return value

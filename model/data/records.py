@@ -8,7 +8,7 @@ from typing import NamedTuple
 from model.data import csv_rows, json_rows, parquet_rows
 from model.data.columns import TEXT, choose_column, find_column
 from model.data.inputs import PARQUET, Input, Row
-from model.errors import UserError
+from model.errors import HALF_A_CHARACTER, UserError, has_half_a_character
 
 PLAIN_SUFFIXES = (".txt", ".text", ".md")
 SAMPLE_ROWS = 100  # the column is chosen by these
@@ -53,12 +53,8 @@ def with_texts(rows: Iterator[Row], column: str | None) -> Iterator[Record]:
         text = row.fields[name]
         if not isinstance(text, str | None):
             raise UserError(f"{row.place} has {text!r:.40} in {name!r}, which is not text: choose another `column`.")
-        try:
-            (text or "").encode()
-        except UnicodeEncodeError:
-            raise UserError(
-                f"{row.place} has half of a surrogate pair, as from an emoji cut in two: remove it."
-            ) from None
+        if text and has_half_a_character(text):
+            raise UserError(f"{row.place} {HALF_A_CHARACTER}.")
         yield Record(text or "", row)
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from model.engine.model_info import ModelInfo
 from model.engine.request import Prompt
 from model.engine.tasks import ANY_TOKEN, Outcome, Task
+from model.engine.windows import truncated
 from model.errors import ContextLengthError, ParameterError, UserError
 from model.sampling_params import FIT_THE_CONTEXT
 from model.scoring_params import ClassifyParams, EmbedParams
@@ -93,11 +94,9 @@ def _tokenize(text: str | list[int], model: ModelInfo) -> list[int]:
 def _fit(ids: list[int], params: ClassifyParams, room: int) -> list[int]:
     """A text is cut only if the request says so."""
     keep = params.truncate_prompt_tokens
-    if keep == 0:
-        raise ParameterError("`truncate_prompt_tokens` cannot be 0.", "truncate_prompt_tokens")
     if keep is not None:
         keep = max(room if keep == FIT_THE_CONTEXT else min(keep, room), 1)
-        ids = ids[:keep] if params.truncation_side == "right" else ids[-keep:]
+        ids = truncated(ids, keep, params.truncation_side)
     if len(ids) > room:
         message = f"`text` has {len(ids)} tokens, and {room} fit: shorten it, or set `truncate_prompt_tokens` to -1."
         raise ContextLengthError(message, "text")

@@ -9,7 +9,7 @@ from model import limits
 from model.engine.grammars import CONSTRAINTS, constraint_of, grammar_of
 from model.engine.model_info import ModelInfo
 from model.engine.request import Prompt, Request
-from model.engine.windows import kept_length, sliding_length
+from model.engine.windows import kept_length, sliding_length, truncated
 from model.errors import ContextLengthError, ParameterError, naming_item
 from model.sampling_params import FIT_THE_CONTEXT, RANDOM_SEED, SamplingParams
 
@@ -84,8 +84,6 @@ def _check_combinations(params: SamplingParams, prompts: int, streamed: bool) ->
         )
     if params.min_tokens > params.max_tokens:
         raise ParameterError(f"`min_tokens` is more than `max_tokens` ({params.max_tokens}).", "min_tokens")
-    if params.truncate_prompt_tokens == 0:
-        raise ParameterError("`truncate_prompt_tokens` cannot be 0.", "truncate_prompt_tokens")
 
 
 def _check_exclusions(params: SamplingParams) -> None:
@@ -163,7 +161,7 @@ def _fit(ids: list[int], params: SamplingParams, context: int) -> list[int]:
         if keep < 1:
             message = "`truncate_prompt_tokens` -1 would leave no prompt: `max_tokens` fills the context."
             raise ParameterError(message, "truncate_prompt_tokens")
-        ids = ids[:keep] if params.truncation_side == "right" else ids[-keep:]
+        ids = truncated(ids, keep, params.truncation_side)
 
     if params.sliding_window:
         will_slide = len(ids) >= sliding_length(context) if params.max_tokens else len(ids) > context

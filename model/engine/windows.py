@@ -1,7 +1,9 @@
-"""How a text that is longer than the context is read: in windows."""
+"""How a text that is longer than the context is read: in windows, or cut short."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from model.sampling_params import TruncationSide
 
 # A model that never saw its last positions in training writes nonsense there: distilgpt2 nearly always ends the text.
 UNUSED_POSITIONS = 8
@@ -43,3 +45,8 @@ def sliding_spans(length: int, context: int) -> Iterator[Span]:
     """Windows that overlap by half, and leave the context's last positions unused."""
     window = sliding_length(context)
     return scoring_spans(length, window, stride=max(window // 2, 1))
+
+
+def truncated(ids: list[int], length: int, side: TruncationSide) -> list[int]:
+    """At most `length` tokens, which is 1 or more. `side` is the end that is cut off."""
+    return ids[:length] if side == "right" else ids[-length:]

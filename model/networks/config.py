@@ -1,12 +1,12 @@
 """The shape of a network. Importing this does not import torch."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
 import msgspec
 
-from model.arguments import check_integer, check_number
 from model.errors import UserError
+from model.validation import Count, Fraction, NonNegative, Positive, checked
 
 Activation = Literal["gelu_tanh", "gelu_erf", "relu"]
 
@@ -34,21 +34,21 @@ _OUR_NAMES = {
 class Config:
     """The defaults are GPT-2 124M."""
 
-    vocab_size: int = 50257
-    context: int = 1024
-    width: int = 768
-    layers: int = 12
-    heads: int = 12
-    mlp_width: int | None = None  # four times the width if not given
+    vocab_size: Positive = 50257
+    context: Positive = 1024
+    width: Positive = 768
+    layers: Count = 12
+    heads: Positive = 12
+    mlp_width: Count | None = None  # four times the width if not given
     activation: Activation = "gelu_tanh"
-    eps: float = 1e-5
+    eps: NonNegative = 1e-5
     bias: bool = True  # on the norms, and on every projection except Q/K/V and the head
     qkv_bias: bool = True
     head_bias: bool = False
     tied_head: bool = True
     scale_by_head_width: bool = True  # attention scores are divided by sqrt(head width)
     scale_by_layer: bool = False  # and those of layer i, counted from 0, by i + 1
-    dropout: float = 0.0
+    dropout: Fraction = 0.0
 
     def __new__(cls, *values: object, **named: object) -> Self:
         """Explains a wrong field, where the generated `__init__` would raise a TypeError."""
@@ -62,17 +62,8 @@ class Config:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for name, least in {"vocab_size": 1, "context": 1, "width": 1, "layers": 0, "heads": 1}.items():
-            check_integer(name, getattr(self, name), least)
-        if self.mlp_width is not None:
-            check_integer("mlp_width", self.mlp_width, least=0)
-        check_number("dropout", self.dropout, least=0, most=1)
-        check_number("eps", self.eps, least=0)
         for field in fields(self):
-            if field.type is bool and getattr(self, field.name) not in (True, False):
-                raise UserError(f"`{field.name}` must be True or False, not {getattr(self, field.name)!r}.")
-        if self.activation not in get_args(Activation):
-            raise UserError(f"There is no activation {self.activation!r}: choose from {get_args(Activation)}.")
+            object.__setattr__(self, field.name, checked(field.name, getattr(self, field.name), field.type))
         if self.width % self.heads:
             raise UserError(f"A width of {self.width} cannot be split into {self.heads} heads.")
 

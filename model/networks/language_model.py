@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from model.arguments import check_integer, check_number, check_seed, checked_call
-from model.errors import UserError
+from model.errors import UserError, checked_call
 from model.networks.config import Config
 from model.networks.ops import CachedOps
 from model.networks.sampling import sample
+from model.validation import Count, Fraction, NonNegative, Positive, Seed, checked
 
 ATTENTION = {
     "auto": None,
@@ -94,18 +94,17 @@ class LanguageModel(nn.Module):
         A row that has drawn `eos_id` repeats it until every row has. Ids from `vocab_size` up are never drawn.
         """
         self._check_prompts(ids)
-        check_integer("max_new_tokens", max_new_tokens, least=0)
-        check_number("temperature", temperature, least=0)
-        check_integer("top_k", top_k, least=0)
-        for name, value in {"top_p": top_p, "min_p": min_p, "typical_p": typical_p}.items():
-            check_number(name, value, least=0, most=1)
-        check_seed(seed)
-        if eos_id is not None:
-            check_integer("eos_id", eos_id, least=0)
-        if vocab_size is not None:
-            check_integer("vocab_size", vocab_size, least=1)
+        max_new_tokens = checked("max_new_tokens", max_new_tokens, Count)
+        temperature = checked("temperature", temperature, NonNegative)
+        top_k = checked("top_k", top_k, Count)
+        top_p = checked("top_p", top_p, Fraction)
+        min_p = checked("min_p", min_p, Fraction)
+        typical_p = checked("typical_p", typical_p, Fraction)
+        seed = checked("seed", seed, Seed | None)
+        eos_id = checked("eos_id", eos_id, Count | None)
+        vocab_size = checked("vocab_size", vocab_size, Positive | None)
 
-        generator = None if seed is None else torch.Generator(self.device).manual_seed(int(seed))
+        generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
         tokens = nn.functional.pad(ids.to(self.device, torch.long), (0, max_new_tokens))
         ended = torch.zeros(len(tokens), dtype=torch.bool, device=self.device)
         ops = CachedOps(self.config, room=min(tokens.shape[1], self.window))

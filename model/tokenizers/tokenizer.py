@@ -10,8 +10,7 @@ import msgspec
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from model.arguments import checked_call
-from model.errors import UserError, first_sentence
+from model.errors import HALF_A_CHARACTER, UserError, checked_call, first_sentence, has_half_a_character
 from model.tokenizers.byte_level import GPT2Encoder
 from model.tokenizers.chat_template import Messages, render_chat
 from model.tokenizers.find import read_vocabulary
@@ -160,8 +159,6 @@ def _library_tokenizer(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
 def _check_text(text: str) -> str:
     if not isinstance(text, str):
         raise UserError(f"`text` must be a string, not a {type(text).__name__}: encode one text at a time.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(f"The text has half of a surrogate pair at position {error.start}: remove it.") from error
+    if has_half_a_character(text):
+        raise UserError(f"The text {HALF_A_CHARACTER}.")
     return text

@@ -2,6 +2,7 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -71,9 +72,9 @@ def test_any_length_up_to_the_context():
         (lambda: model.build(n_layer=2), "no `n_layer`: use `layers`"),
         (lambda: Config(depth=2), "no `depth`: its fields are vocab_size"),
         (lambda: Config(100), "by name"),
-        (lambda: Config(width="64"), "`width` must be a whole number"),
-        (lambda: Config(layers=2.5), "`layers` must be a whole number"),
-        (lambda: Config(bias="no"), "`bias` must be True or False"),
+        (lambda: Config(width="64"), "`width` is not valid: .* integer"),
+        (lambda: Config(layers=2.5), "`layers` is not valid: .* integer"),
+        (lambda: Config(bias="no"), "`bias` is not valid: .* boolean"),
         (lambda: Config(eps=-1), "`eps`"),
         (lambda: model.build({"layers": 2}), "model.Config or a size"),
         (lambda: model.GPT("gpt2"), "must be a model.Config"),
@@ -89,6 +90,11 @@ def test_any_length_up_to_the_context():
 def test_a_wrong_call_is_explained(call, cause):
     with pytest.raises(UserError, match=cause):
         call()
+
+
+def test_numbers_of_numpy_and_pytorch_are_taken_as_python_s():
+    config = Config(width=np.int64(32), heads=torch.tensor(2), dropout=np.float32(0.5))
+    assert Config.from_json(config.to_json()) == Config(width=32, heads=2, dropout=0.5)
 
 
 @pytest.mark.parametrize(

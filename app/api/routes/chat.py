@@ -17,9 +17,9 @@ from model.engine.model_info import ModelInfo
 from model.engine.prepare import TOO_LONG_ADVICE
 from model.errors import ContextLengthError, ParameterError, UserError
 from model.limits import PROMPTS
-from model.sampling_params import AlternativeCount, Count
+from model.sampling_params import AlternativeCount
 from model.tokenizers.chat_template import Messages, drop_oldest_turns, render_chat
-from model.validation import Items, Text, expecting
+from model.validation import Count, Items, Text, expecting
 
 REPLY_SHARE = 0.25  # of the context, which dropping turns leaves for a reply of no stated length
 

@@ -21,8 +21,8 @@ from model.engine.detokenize import Detokenizer
 from model.engine.model_info import ModelInfo
 from model.engine.request import Logprobs
 from model.errors import ParameterError
-from model.sampling_params import Count, JsonSchema, SamplingParams
-from model.validation import Items, Text, expecting
+from model.sampling_params import JsonSchema, SamplingParams
+from model.validation import Count, Items, Text, expecting
 
 Few = Field(max_length=limits.PROMPTS)  # so that a million items are not even looked at
 

@@ -1,7 +1,7 @@
 """The dialect of Hugging Face's Text Generation Inference: `inputs` and `parameters`."""
 
 from importlib.metadata import version
-from typing import Annotated, Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, Literal, cast
 
 from fastapi import Request, Response
 from pydantic import Field, model_validator
@@ -31,14 +31,12 @@ from model.engine.scoring import score_start_ids
 from model.engine.windows import sliding_length
 from model.errors import ContextLengthError, ParameterError
 from model.foreign_options import NOT_BUILT, OTHER_NAMES
-from model.sampling_params import AlternativeCount, Count, SamplingParams
-from model.validation import Text
+from model.sampling_params import AlternativeCount, SamplingParams
+from model.validation import Positive, Text
 
 FINISH_REASONS: dict[Finish, TgiFinishReason] = {"length": "length", "eos": "eos_token", "stop": "stop_sequence"}
 FIELD_NAMES = {"max_tokens": "max_new_tokens", "truncate_prompt_tokens": "truncate"}
 BYTES_PER_CHARACTER = 12  # of a prompt that is sent back: in Python, and twice as JSON
-
-Positive = Annotated[Count, Field(ge=1)]
 
 
 class TgiGrammar(Body):
