@@ -28,6 +28,13 @@ class ClientLeftError(UserError):
         super().__init__("The client has left.")
 
 
+def count_unfinished(stats: Stats, sequences: int, error: Exception | None) -> None:
+    """Those that the queue refused never began, and are not counted."""
+    if not isinstance(error, QueueFullError):
+        has_left = error is None or isinstance(error, ClientLeftError)
+        stats.add(metrics.FINISHED, sequences, "abort" if has_left else "error")
+
+
 class SocketClient(EngineClient["AsyncGeneration"], asyncio.Protocol):
     def __init__(self, stats: Stats) -> None:
         super().__init__()
@@ -151,7 +158,5 @@ class AsyncGeneration(Generation):
         """Gives back whatever the engine still holds for this request."""
         if self.unfinished:
             self.client.cancel(self, self.completions)
-            if not isinstance(self.error, QueueFullError):
-                has_left = self.error is None or isinstance(self.error, ClientLeftError)
-                self.stats.add(metrics.FINISHED, self.unfinished, "abort" if has_left else "error")
+            count_unfinished(self.stats, self.unfinished, self.error)
         self.error = None  # its traceback leads back here, and would keep the request alive until a collection

@@ -1,6 +1,7 @@
 """Runs the texts of a request that scores, embeds or classifies, within the limits and the memory budget."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
@@ -10,15 +11,15 @@ from pydantic import Field
 
 from app.api import metrics
 from app.api.body import RequestBody
-from app.api.context import context_of, in_thread_if_large, watch_for_disconnect
-from app.api.engine_client import ClientLeftError
+from app.api.context import RequestContext, context_of, in_thread_if_large, watch_for_disconnect
+from app.api.engine_client import ClientLeftError, count_unfinished
 from app.api.memory_budget import PER_BODY_BYTE, PER_KEPT_BYTE, PER_PROMPT_TOKEN, PER_SEQUENCE
 from app.limits import BODY_BYTES
 from model import limits
 from model.engine.client import Measurement, Usage
 from model.engine.request import Prompt
 from model.engine.tasks import Outcome, Task, request_for
-from model.errors import ParameterError
+from model.errors import ParameterError, UserError
 from model.validation import Text
 
 READ_TIMES = 3  # a token is held by its task, and by two windows at most
@@ -78,7 +79,33 @@ async def respond(
     context.reserve(texts + PER_SEQUENCE * len(windows) + PER_ENTRY * prepared.entries)
 
     tenant = context.tenant + body.cache_salt.encode()
-    results = iter(await _measure(request, Measurement(request_for(windows, prepared.tasks[0].measure, tenant))))
+    try:
+        results = await _measure(request, Measurement(request_for(windows, prepared.tasks[0].measure, tenant)))
+        response = await _write_reply(request, prepared, iter(results), characters, write)
+    except UserError as error:
+        count_unfinished(context.engine.stats, len(prepared.tasks), error)
+        raise
+    _count_finished(context, prepared.tasks)
+    return response
+
+
+def _count_finished(context: RequestContext, tasks: list[Task[Any]]) -> None:
+    """Each text counts as a sequence that ended with `stop`, as in vLLM."""
+    stats = context.engine.stats
+    stats.add(metrics.FINISHED, len(tasks), "stop")
+    stats.observe(metrics.REQUEST_TIME, time.monotonic() - context.arrived_at, len(tasks))
+    for task in tasks:
+        stats.observe(metrics.PROMPT_LENGTH, task.token_count)
+
+
+async def _write_reply(
+    request: Request,
+    prepared: Prepared,
+    results: Iterator[bytes],
+    characters: int,
+    write: Callable[[Iterator[Outcome], Usage], Response],
+) -> Response:
+    context = context_of(request)
     usage = context.usage = Usage(prepared.tokens, 0, prepared.tokens)
     context.engine.stats.add(metrics.PROMPT_TOKENS, prepared.tokens)
     pairs = zip(prepared.tasks, prepared.windows, strict=True)

@@ -36,6 +36,21 @@ def test_a_request_is_counted_once(http):
     assert finest <= every == metric(http, "vllm:time_to_first_token_seconds_count")
 
 
+@pytest.mark.parametrize(("path", "field", "tokens"), [("/score", "text", 14), ("/v1/embeddings", "input", 12)])
+def test_each_text_that_is_scored_or_embedded_counts_as_a_sequence(http, path, field, tokens):
+    expected = {
+        "vllm:prompt_tokens_total": tokens,
+        "vllm:request_prompt_tokens_sum": tokens,
+        "vllm:e2e_request_latency_seconds_count": 2,
+        "vllm:time_to_first_token_seconds_count": 0,
+    }
+    before = {name: metric(http, name) for name in expected}
+    finished = metric(http, "vllm:request_success_total", finished_reason="stop")
+    post(http, path, **{field: [COUNTING, COUNTING]})
+    assert {name: metric(http, name) - before[name] for name in expected} == expected
+    assert metric(http, "vllm:request_success_total", finished_reason="stop") == finished + 2
+
+
 @pytest.mark.parametrize("path", ["/generate", "/v1/completions"])
 def test_a_client_that_leaves_frees_its_row_and_pages(http, path):
     aborted = metric(http, "vllm:request_success_total", finished_reason="abort")

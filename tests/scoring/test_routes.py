@@ -86,12 +86,14 @@ def test_a_refusal_names_its_cause(http, path, body, message):
 def test_nothing_more_is_done_for_a_client_that_has_left(server, http):
     with ThreadPoolExecutor() as pool, httpx.Client(base_url=server.url) as leaving:
         before = metric(http, "vllm:iteration_tokens_total_sum")
+        aborted = metric(http, "vllm:request_success_total", finished_reason="abort")
         asking = pool.submit(leaving.post, "/score", json={"text": " a" * 250_000}, timeout=httpx.Timeout(60, read=1))
         wait_until(lambda: metric(http, "gpt2:request_memory_bytes") > 20e6)
         assert isinstance(asking.exception(), httpx.ReadTimeout)
     gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting", "gpt2:request_memory_bytes")
     wait_until(lambda: not any(metric(http, name) for name in gauges))
     assert metric(http, "vllm:iteration_tokens_total_sum") - before < 250_000
+    assert metric(http, "vllm:request_success_total", finished_reason="abort") == aborted + 1
 
 
 def test_a_classifier_is_served_with_its_labels(tmp_path):
@@ -104,6 +106,7 @@ def test_a_classifier_is_served_with_its_labels(tmp_path):
             {"index": index, "num_classes": 2, **msgspec.structs.asdict(each)} for index, each in enumerate(expected)
         ]
         assert (reply["object"], reply["usage"]["prompt_tokens"]) == ("list", 9)
+        assert metric(http, "vllm:e2e_request_latency_seconds_count") == 2
         assert post(http, "/classify", input="fine", use_activation=False)["data"][0]["probs"] == expected[0].logits
         for path in ("/generate", "/v1/completions"):
             refusal = http.post(path, json={"prompt": "fine"})
@@ -124,3 +127,4 @@ def test_a_text_that_overflows_fails_only_its_own_request(tmp_path):
         assert (scoring.result().status_code, embedding.result().status_code) == (500, 500)
         assert "`text[200]`" in scoring.result().text
         assert "`input[0]`" in embedding.result().text
+        assert metric(http, "vllm:request_success_total", finished_reason="error") == 202
