@@ -117,7 +117,9 @@ def score(
     params: ScoreParams,
     config: EngineConfig,
     out: Annotated[Path | None, Option(help=OUT_HELP, show_default="standard output")] = None,
-    context: Annotated[str | None, Option(help="Comes before every text, and is not scored.")] = None,
+    context: Annotated[
+        str | None, Option(help="Comes before every text, and is not scored.", envvar="GPT2_SCORE_CONTEXT")
+    ] = None,
     context_column: Annotated[str | None, Option(help="The field that holds each text's context.")] = None,
 ) -> None:
     """Give the log-probability of each text of a file, or of its words or tokens."""
@@ -186,13 +188,19 @@ def tune(sizes: Annotated[list[str] | None, Argument(help="Such as gpt2-xl.", sh
     print(f"Saved {tune(sizes or ['gpt2'])}")
 
 
-def main() -> None:
-    gc.set_threshold(50_000)  # at the usual 700, collections slow both the imports and a busy server
+def with_environment_variables() -> Any:
+    """The whole command. A flag that names its own variable keeps it, and shows it in its help."""
     group: Any = typer.main.get_command(cli)
     for subcommand in group.commands.values():
         for parameter in subcommand.params:
-            parameter.envvar = f"GPT2_{parameter.name.upper()}"
-            parameter.show_envvar = False
+            parameter.show_envvar = bool(parameter.envvar)
+            parameter.envvar = parameter.envvar or f"GPT2_{parameter.name.upper()}"
+    return group
+
+
+def main() -> None:
+    gc.set_threshold(50_000)  # at the usual 700, collections slow both the imports and a busy server
+    group = with_environment_variables()
     logs.configure()
     try:
         group()

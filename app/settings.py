@@ -161,7 +161,9 @@ class BenchSettings:
     column: Column = None
     rounds: Annotated[int, Option(min=1, help="Each figure is the median of this many.")] = 3
     seconds: Annotated[float, Option(min=0.01, help="A round starts requests for this long.")] = 5
-    warmup: Annotated[float, Option(min=0, help="Seconds of load before the first round.")] = 1
+    warmup: Annotated[
+        float, Option(min=0, help="Seconds of load before the first round.", envvar="GPT2_BENCH_WARMUP")
+    ] = 1
     processes: Annotated[int, Option(min=1, help="Client processes; use 4 beside a GPU.")] = 1
     greedy: Annotated[bool, Option("--greedy", help="In place of temperature 0.8 and top-p 0.95.")] = False
     json: Annotated[bool, Option("--json", help="Print JSON.")] = False

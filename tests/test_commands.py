@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import model
+from app.cli import with_environment_variables
 from model.engine.windows import scoring_spans
 from tests.checkpoints.samples import path_of
 from tests.client import COUNTING, post
@@ -29,6 +30,21 @@ def run(tmp_path):
         return done.stderr if status else done.stdout
 
     return run
+
+
+@pytest.mark.parametrize(("command", "flag"), [("score", "context"), ("bench", "warmup")])
+def test_a_flag_that_means_something_else_to_train_has_its_own_variable(command, flag, monkeypatch):
+    """GPT2_CONTEXT=128 was meant for `train`, and `score` put the text "128" before every record."""
+    commands = with_environment_variables().commands
+    monkeypatch.setenv("GPT2_OUT", "out.csv")
+    monkeypatch.setenv(f"GPT2_{flag.upper()}", "128")
+
+    def value_in(name):
+        return commands[name].make_context(name, ["file"]).params[flag]
+
+    assert value_in(command) in (None, 1)
+    monkeypatch.setenv(f"GPT2_{command.upper()}_{flag.upper()}", "7")
+    assert (value_in("train"), float(value_in(command))) == (128, 7)
 
 
 def test_generate_gives_the_servers_text(run, http):
