@@ -47,7 +47,6 @@ def looks_like_table(sample: str) -> bool:
 
 
 def read(source: Input, column: str | None) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     if not source.sample.strip():
         return
     dialect, header_line = _find_header(source, column)
@@ -93,7 +92,7 @@ def _rows(lines: Iterable[str], dialect: _Dialect, name: str, first_line: int = 
     )
     line = first_line
     try:
-        for cells in reader:
+        while (cells := _next_cells(reader)) is not None:
             if any(cell.strip() for cell in cells):
                 yield _Cells(line, cells)
             line = first_line + reader.line_num
@@ -102,6 +101,15 @@ def _rows(lines: Iterable[str], dialect: _Dialect, name: str, first_line: int = 
             f"Line {line} of {name} has a quote that is not closed where its cell ends ({error}): "
             "put quotes around the whole cell, and double those inside it."
         ) from None
+
+
+def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:
+    """The csv module has one limit on a cell's size for the whole process, so it is raised only for this row."""
+    previous = csv.field_size_limit(_LONGEST_CELL)
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(previous)
 
 
 def _sample_rows(source: Input, dialect: _Dialect) -> tuple[list[_Cells], bool]:

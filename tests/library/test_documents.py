@@ -255,3 +255,11 @@ def test_each_document_gets_the_start_tokens(tmp_path):
     tokenizer_kinds.wordpiece(tmp_path)
     tokenizer = load_tokenizer(tmp_path)
     assert tokenizer.decode(tokenize_documents(["go", "", "left"], tokenizer)) == "[CLS] go [SEP] [CLS] left"
+
+
+def test_a_long_cell_is_read_and_the_csv_module_s_limit_is_left_alone(tmp_path):
+    limit = csv.field_size_limit()
+    long = "word " * limit
+    (tmp_path / "a.csv").write_text(f"id,text\n1,{long}\n2,short\n")
+    seen = [(text, csv.field_size_limit()) for text in read_documents(tmp_path / "a.csv")]
+    assert seen == [(long, limit), ("short", limit)]
