@@ -80,10 +80,15 @@ class Vocabulary(Struct, frozen=True, kw_only=True):
         ids = {character: index for index, character in enumerate(characters)}
         tokenizer = tokenizers.Tokenizer(models.BPE(ids, merges=[]))
         tokenizer.decoder = decoders.Fuse()
-        if eos_token is None:
-            return cls.of(tokenizer, {})
-        tokenizer.add_special_tokens([eos_token])
-        return cls.of(tokenizer, {"eos_token": eos_token})
+        vocabulary = cls.of(tokenizer, {})
+        return vocabulary if eos_token is None else vocabulary.with_end_token(eos_token)
+
+    def with_end_token(self, content: str) -> "Vocabulary":
+        """A token that is new gets the next id."""
+        tokenizer = tokenizers.Tokenizer.from_str(self.definition)
+        tokenizer.add_special_tokens([content])
+        special_tokens = self.special_tokens | {"eos_token": content}
+        return self.of(tokenizer, special_tokens, self.chat_template, self.split_special_tokens)
 
     @property
     def size(self) -> int:

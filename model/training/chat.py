@@ -1,13 +1,14 @@
 """Turns examples into tokens, through the chat template that the server will use."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from model.data.examples import Example
-from model.errors import UserError
+from model.tokenizers.byte_level import END_OF_TEXT
 from model.tokenizers.chat_template import Messages, drop_oldest_turns, render_chat, with_template
 from model.tokenizers.tokenizer import Tokenizer
 from model.tokenizers.vocabulary import Vocabulary
@@ -30,19 +31,23 @@ DEFAULT_TEMPLATE = r"""
 {%- endif %}
 """.lstrip()
 
+log = logging.getLogger("gpt2")
+
 
 def for_chat(vocabulary: Vocabulary, end_ids: Sequence[int]) -> Vocabulary:
-    """The vocabulary with an end token and a template: its own, where it has them. `end_ids` are the model's."""
+    """The vocabulary with an end token and a template: its own, where it has them. `end_ids` are the model's.
+
+    If it has no end token, it grows by one.
+    """
     names = {token.id: token.content for token in vocabulary.added}
-    if vocabulary.eos_id is None:
+    if vocabulary.id_of("eos_token") is None:
         end = next((index for index in (*end_ids, vocabulary.id_of("sep_token")) if index in names), None)
         if end is None:
-            raise UserError(
-                "The tokenizer has no end token, so a response could never stop: train a new model on the examples, "
-                "or start from one whose text had <|endoftext|> in it."
-            )
-        special_tokens = vocabulary.special_tokens | {"eos_token": names[end]}
-        vocabulary = msgspec.structs.replace(vocabulary, eos_id=end, special_tokens=special_tokens)
+            log.info("The tokenizer has no end token, so %s is added to end each response.", END_OF_TEXT)
+            vocabulary = vocabulary.with_end_token(END_OF_TEXT)
+        else:
+            special_tokens = vocabulary.special_tokens | {"eos_token": names[end]}
+            vocabulary = msgspec.structs.replace(vocabulary, eos_id=end, special_tokens=special_tokens)
     if vocabulary.chat_template:
         return vocabulary
     start = "".join(names.get(index, "") for index in vocabulary.start_ids)
@@ -71,12 +76,16 @@ class ChatEncoder:
     def encode(self, example: Example) -> Iterator[ChatTokens]:
         """One sequence, unless turns are dropped or the template writes a past response in another way."""
         sequence = ChatTokens([], [])
+        history: Messages = []  # less the turns that were dropped, which would not fit with a later response either
+        read = 0
         for index in example.responses:
-            prompt, response = self._fitted(example.messages[:index], example.messages[index])
+            history, prompt, response = self._fitted(history + example.messages[read:index], example.messages[index])
+            read = index
             self.longest = max(self.longest, len(prompt) + len(response))
             if len(prompt) + len(response) > self._context:
                 self.too_long += 1
                 continue
+            self.shortened += len(history) < index
             if prompt[: len(sequence.ids)] != sequence.ids:
                 yield sequence
                 sequence = ChatTokens([], [])
@@ -85,15 +94,17 @@ class ChatEncoder:
         if sequence.ids:
             yield sequence
 
-    def _fitted(self, history: Messages, reply: dict[str, str]) -> tuple[list[int], list[int]]:
+    def _fitted(self, history: Messages, reply: dict[str, str]) -> tuple[Messages, list[int], list[int]]:
+        """The messages that are kept, their ids, and those of the response."""
+
         def fits(messages: Messages) -> bool:
             return sum(map(len, self._exchange(messages, reply))) <= self._context
 
         prompt, response = self._exchange(history, reply)
         if len(prompt) + len(response) > self._context:
-            prompt, response = self._exchange(drop_oldest_turns(history, fits), reply)
-            self.shortened += len(prompt) + len(response) <= self._context
-        return prompt, response
+            history = drop_oldest_turns(history, fits)
+            prompt, response = self._exchange(history, reply)
+        return history, prompt, response
 
     def _exchange(self, history: Messages, reply: dict[str, str]) -> tuple[list[int], list[int]]:
         """The ids of the prompt, and those of the response with its end token."""

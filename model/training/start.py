@@ -49,13 +49,15 @@ def start(flags: GivenFlags, texts: Texts, device: str, folder: Path) -> tuple[S
         raise UserError("--revision is that of a hub model: give one with --model, or leave it out.")
     else:
         recipe, checkpoint = _new(flags, texts, template)
-    network = checkpoint.network
     vocabulary = checkpoint.vocabulary
     assert vocabulary
     if template:
         vocabulary = with_template(vocabulary, template)
     if texts.has_examples:
         vocabulary = for_chat(vocabulary, checkpoint.end_ids)
+    config = checkpoint.network.config
+    config = replace(config, vocab_size=max(config.vocab_size, vocabulary.size))
+    network = skeleton(Bigram, config) if isinstance(checkpoint.network, Bigram) else skeleton(GPT, config)
     record = Record(
         recipe=recipe,
         config=replace(network.config, dropout=recipe.dropout),
@@ -71,8 +73,19 @@ def start(flags: GivenFlags, texts: Texts, device: str, folder: Path) -> tuple[S
     _check_memory(network, recipe, device, corpus.row_length)
     if recipe.model is None:
         torch.manual_seed(recipe.seed)
-        network = type(network)(network.config)
-    return State(record, {name: parameter.detach() for name, parameter in network.named_parameters()}), corpus
+        initial = type(network)(network.config).state_dict()
+    else:
+        initial = checkpoint.network.state_dict()
+    weights = {name: _grown(initial[name], parameter.shape) for name, parameter in network.named_parameters()}
+    return State(record, weights), corpus
+
+
+def _grown(weights: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """A token that was added to the vocabulary starts as the mean of the others, and so is about as likely."""
+    for dim, size in enumerate(shape):
+        if added := size - weights.shape[dim]:
+            weights = torch.cat([weights, *[weights.mean(dim, keepdim=True)] * added], dim)
+    return weights
 
 
 def corpus_of(record: Record, texts: Texts, folder: Path) -> Corpus | ExampleCorpus:

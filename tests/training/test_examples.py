@@ -3,6 +3,7 @@
 import signal
 import tracemalloc
 
+import msgspec
 import numpy as np
 import pytest
 import tokenizers
@@ -102,6 +103,15 @@ def test_bert_s_tokens_start_the_prompt_and_end_the_response(tmp_path):
     assert found == [([2, 5, 7, 8, 6, 7], [9, 3])]
 
 
+def test_the_work_for_each_response_does_not_grow_with_the_turns_before_it(gpt2, monkeypatch):
+    lengths = []
+    encode = Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda self, text: lengths.append(len(text)) or encode(self, text))
+    tokenizer, found = encoded(gpt2, chat(*["a", "b"] * 100), context=30)
+    assert len(found) == 100
+    assert max(lengths) < 2 * len(tokenizer.decode(found[-1][0]))
+
+
 def test_a_long_conversation_loses_its_oldest_turns_as_it_would_when_served(gpt2):
     system = [{"role": "system", "content": "Be brief."}]
     messages = chat("a", "b", "c", "d", "e", "f")
@@ -181,11 +191,29 @@ def test_the_examples_are_not_held_in_memory(tmp_path):
     assert peak < 3_000_000
 
 
+@pytest.mark.parametrize("kind", [{"context": 64, "width": 32}, {"bigram": True}])
+def test_a_model_with_no_end_token_gets_one_and_learns_to_stop(tmp_path, kind):
+    (tmp_path / "text.txt").write_text("User:\nAssistant: a b\n" * 200)
+    (tmp_path / "a.jsonl").write_bytes(as_lines([{"prompt": "a", "completion": "b"}] * 10))
+    before = run(tmp_path / "endless", [tmp_path / "text.txt"], **kind).vocabulary
+    assert before.eos_id is None
+    tuning = {"steps": 60, "save_every": 60, "learning_rate": 0.02}
+    after = run(tmp_path / "out", [tmp_path / "a.jsonl"], model=str(tmp_path / "endless"), **tuning).vocabulary
+    assert after.pieces == [*before.pieces, END.encode()]
+    with model.LLM(tmp_path / "out", plain=True) as llm:
+        result = llm.generate(llm.tokenizer.encode_chat(chat("a")), temperature=0)
+    assert (result.text, result.finish_reason) == ("b", "stop")
+
+
+def test_an_end_token_that_only_the_model_s_config_names_is_written_by_the_template():
+    named = characters_of("UserAistan:\nb", END)
+    unnamed = msgspec.structs.replace(named, special_tokens={})
+    messages = chat("a", "b", "a", "b")
+    assert encoded(unnamed, messages, end_ids=[named.eos_id])[1] == encoded(named, messages)[1]
+
+
 def test_what_cannot_be_trained_says_why(tmp_path):
     with pytest.raises(UserError, match="too few examples to hold some out"):
         run(tmp_path / "out", [EXAMPLES], context=64)
-    run(tmp_path / "endless", steps=1)
-    with pytest.raises(UserError, match="no end token"):
-        run(tmp_path / "out", [EXAMPLES], model=str(tmp_path / "endless"))
     with pytest.raises(UserError, match=r"the response 'two': .* lacks the character 'U'"):
         run(tmp_path / "out", [EXAMPLES], model=str(FIXTURES / "format-1-characters"))
