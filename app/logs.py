@@ -17,7 +17,7 @@ MOST_WAITING_LINES = 10_000
 FLUSH_SECONDS = 1
 
 
-class Formatter(logging.Formatter):
+class LogFormatter(logging.Formatter):
     """Shows the `fields` that were passed as `extra`."""
 
     def __init__(self, as_json: bool) -> None:
@@ -77,7 +77,7 @@ class BackgroundHandler(logging.Handler):
 def configure(log_format: str = "plain", level: str = "warning", background: bool = False) -> None:
     """Libraries get to log only warnings and errors. With `background`, call it again after each fork."""
     handler = BackgroundHandler() if background else logging.StreamHandler()
-    handler.setFormatter(Formatter(log_format == "json"))
+    handler.setFormatter(LogFormatter(log_format == "json"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     log.setLevel(level.upper())

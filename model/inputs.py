@@ -14,13 +14,13 @@ from model.sampling_params import SamplingParams
 Made = TypeVar("Made")
 
 
-class Batch(NamedTuple):
+class GivenPrompts(NamedTuple):
     prompts: Sequence[Any]
     params: Sequence[SamplingParams]  # one for each prompt
     is_list: bool  # as opposed to one prompt
 
 
-class Texts(NamedTuple):
+class GivenTexts(NamedTuple):
     items: Sequence[Any]
     is_list: bool  # as opposed to one text
 
@@ -57,42 +57,42 @@ def check_text(text: Any, field: str) -> str:
     return text
 
 
-def read_texts(texts: Any, field: str = "text") -> Texts:
+def read_texts(texts: Any, field: str = "text") -> GivenTexts:
     if isinstance(texts, str):
-        return Texts([texts], False)
+        return GivenTexts([texts], False)
     items = _items_of(texts, field, "text or a list of texts")
     for index, item in enumerate(items):
         if not isinstance(item, str):
             with naming_item(index, [field]):
                 check_text(item, field)
-    return Texts(items, True)
+    return GivenTexts(items, True)
 
 
-def read_contexts(contexts: Any, count: int) -> Texts:
+def read_contexts(contexts: Any, count: int) -> GivenTexts:
     """One for each of `count` texts."""
     items, is_list = read_texts("" if contexts is None else contexts, "context")
     if is_list and len(items) != count:
         raise ParameterError(f"`context` has {len(items)} entries for {count} texts.", "context")
-    return Texts(items if is_list else [items[0]] * count, is_list)
+    return GivenTexts(items if is_list else [items[0]] * count, is_list)
 
 
-def _read_one_or_more(prompts: Any, field: str) -> Texts:
+def _read_one_or_more(prompts: Any, field: str) -> GivenTexts:
     """A list of integers is one prompt. An empty list is no prompts."""
     if isinstance(prompts, str):
-        return Texts([prompts], False)
+        return GivenTexts([prompts], False)
     items = _items_of(prompts, field)
     if items and isinstance(items[0], numbers.Integral):
-        return Texts([items], False)
-    return Texts(items, True)
+        return GivenTexts([items], False)
+    return GivenTexts(items, True)
 
 
-def read_texts_or_ids(texts: Any) -> Texts:
+def read_texts_or_ids(texts: Any) -> GivenTexts:
     items, is_list = _read_one_or_more(texts, "text")
     checked = []
     for index, item in enumerate(items):
         with naming_item(index, ["text"] * is_list):
             checked.append(read_prompt(item, "text"))
-    return Texts(checked, is_list)
+    return GivenTexts(checked, is_list)
 
 
 def map_pairs(make: Callable[[Any, Any], Made], items: Iterable[Any]) -> Iterator[Made | UserError]:
@@ -109,13 +109,13 @@ def map_pairs(make: Callable[[Any, Any], Made], items: Iterable[Any]) -> Iterato
             yield error.with_traceback(None)
 
 
-def read_batch(prompts: Any, params: Any, options: dict[str, Any]) -> Batch:
+def read_prompts(prompts: Any, params: Any, options: dict[str, Any]) -> GivenPrompts:
     items, is_list = _read_one_or_more(prompts, "prompt")
     overrides = SamplingParams(**options)
     if params is None:
-        return Batch(items, [overrides] * len(items), is_list)
+        return GivenPrompts(items, [overrides] * len(items), is_list)
     if isinstance(params, SamplingParams):
-        return Batch(items, [params.model_copy(update=overrides.given())] * len(items), is_list)
+        return GivenPrompts(items, [params.model_copy(update=overrides.given())] * len(items), is_list)
     if not isinstance(params, Sequence) or not all(isinstance(each, SamplingParams) for each in params):
         message = "`params` should be a SamplingParams or a list of them. Give other options by name: `max_tokens=3`."
         raise ParameterError(message, "params")
@@ -123,4 +123,4 @@ def read_batch(prompts: Any, params: Any, options: dict[str, Any]) -> Batch:
         raise ParameterError(f"`params` has {len(params)} entries for {len(items)} prompts.", "params")
     if options:
         params = [each.model_copy(update=overrides.given()) for each in params]
-    return Batch(items, params, is_list)
+    return GivenPrompts(items, params, is_list)

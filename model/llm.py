@@ -21,18 +21,18 @@ from model.engine.prepare import naming_prompt, prepare
 from model.engine.request import Measure, Request
 from model.engine.results import Event, Result, events_of, result_of
 from model.engine.scoring import Perplexity, PerplexityTask, Score, Scorer
-from model.engine.tasks import Outcome, Task, named_tasks
+from model.engine.tasks import MeasureTask, Outcome, named_tasks
 from model.engine.thread import EngineThread, Report
 from model.errors import ParameterError, UserError, checked_call
 from model.inputs import (
-    Batch,
-    Texts,
+    GivenPrompts,
+    GivenTexts,
     check_text,
     map_pairs,
-    read_batch,
     read_contexts,
     read_ids,
     read_prompt,
+    read_prompts,
     read_texts,
     read_texts_or_ids,
 )
@@ -116,23 +116,23 @@ class LLM:
         The options are the fields of `SamplingParams`, and take precedence over `params`, which may be a list with one
         entry for each prompt. By default a list that takes a while shows a progress bar in a terminal or a notebook.
         """
-        batch = read_batch(prompt, params, options)
-        requests = self._requests(batch, streamed=False)
-        results: list[Any] = [None] * len(batch.prompts)
+        given = read_prompts(prompt, params, options)
+        requests = self._requests(given, streamed=False)
+        results: list[Any] = [None] * len(given.prompts)
         with (
-            progress_bar(len(results), "prompt", progress if batch.is_list else False) as advance,
+            progress_bar(len(results), "prompt", progress if given.is_list else False) as advance,
             closing(self._run(requests, lambda generation, _: result_of(generation), streamed=False)) as reports,
         ):
             for number, result in reports:
                 results[number] = result
                 advance(1)
-        return results if batch.is_list else results[0]
+        return results if given.is_list else results[0]
 
     @checked_call
     def stream(self, prompt: Any, params: Params = None, **options: Any) -> Generator[Event, None, None]:
         """As `generate`, but yields an event for each token. Closing or dropping the stream cancels the rest."""
-        batch = read_batch(prompt, params, options)
-        return self._events(self._requests(batch, streamed=True), batch.is_list)
+        given = read_prompts(prompt, params, options)
+        return self._events(self._requests(given, streamed=True), given.is_list)
 
     def _events(self, requests: Iterator[Request], is_list: bool) -> Generator[Event, None, None]:
         with closing(self._run(requests, events_of, streamed=True)) as reports:
@@ -185,7 +185,7 @@ class LLM:
         contexts = read_contexts(context, len(texts.items))
         scorer = Scorer(self.info, ScoreParams(detail=detail, **options))
 
-        def task_for(index: int) -> Task[Score]:
+        def task_for(index: int) -> MeasureTask[Score]:
             return scorer.task(texts.items[index], contexts.items[index])
 
         scores = self._run_tasks(task_for, scorer.measure, progress, texts, contexts)
@@ -219,7 +219,7 @@ class LLM:
         texts = read_texts_or_ids(text)
         params = ClassifyParams(**options)
 
-        def task_for(index: int) -> Task[Classification]:
+        def task_for(index: int) -> MeasureTask[Classification]:
             return ClassifyTask(texts.items[index], params, self.info)
 
         results = self._run_tasks(task_for, "mean", progress, texts)
@@ -247,18 +247,18 @@ class LLM:
         """As `generate_each`, for (text, context). The options are the fields of `ScoreParams`."""
         scorer = Scorer(self.info, ScoreParams(**options))
 
-        def task_for(text: Any, context: Any) -> Task[Score]:
+        def task_for(text: Any, context: Any) -> MeasureTask[Score]:
             return scorer.task(check_text(text, "text"), check_text("" if context is None else context, "context"))
 
         return run_tasks(self._thread, map_pairs(task_for, items), scorer.measure)
 
     def _run_tasks(
         self,
-        task_for: Callable[[int], Task[Outcome]],
+        task_for: Callable[[int], MeasureTask[Outcome]],
         measure: Measure,
         progress: bool | None,
-        texts: Texts,
-        contexts: Texts | None = None,
+        texts: GivenTexts,
+        contexts: GivenTexts | None = None,
     ) -> list[Outcome]:
         tasks = self._checked(lambda: named_tasks(task_for, texts, contexts))
         outcomes = []
@@ -271,12 +271,12 @@ class LLM:
                 advance(1)
         return outcomes
 
-    def _requests(self, batch: Batch, streamed: bool) -> Iterator[Request]:
+    def _requests(self, given: GivenPrompts, streamed: bool) -> Iterator[Request]:
         def request_for(index: int) -> Request:
-            with naming_prompt(index, len(batch.prompts)):
-                return prepare([read_prompt(batch.prompts[index])], batch.params[index], self.info, streamed=streamed)
+            with naming_prompt(index, len(given.prompts)):
+                return prepare([read_prompt(given.prompts[index])], given.params[index], self.info, streamed=streamed)
 
-        return self._checked(lambda: map(request_for, range(len(batch.prompts))))
+        return self._checked(lambda: map(request_for, range(len(given.prompts))))
 
     def _checked(self, make_all: Callable[[], Iterator[Item]]) -> Iterator[Item]:
         """Makes every item at once, so that a mistake late in a list wastes no work.

@@ -9,7 +9,7 @@ from fastapi import Query, Request
 from starlette.types import Receive
 
 from app.api.engine_client import AsyncGeneration, ClientLeftError, SocketClient
-from app.api.memory_budget import PER_REQUEST, MemoryBudget, Reservation
+from app.api.memory_budget import PER_REQUEST, MemoryBudget, MemoryReservation
 from app.api.metrics import ServerStats
 from app.settings import ServerSettings
 from model.engine.client import Usage
@@ -52,7 +52,7 @@ class RequestContext:
     engine: SocketClient  # that of the request's model: the first, until `select_model`
     id: str
     arrived_at: float
-    memory: Reservation
+    memory: MemoryReservation
     is_tgi: bool  # errors are worded for TGI's clients
     field_names: dict[str, str] = field(default_factory=dict)  # the dialect's, where they differ from the library's
     tenant: bytes = b""

@@ -18,7 +18,7 @@ from app.limits import BODY_BYTES
 from model import limits
 from model.engine.client import Measurement, Usage
 from model.engine.request import Prompt
-from model.engine.tasks import Outcome, Task, request_for
+from model.engine.tasks import MeasureTask, Outcome, request_for
 from model.errors import ParameterError, UserError
 from model.validation import Text
 
@@ -35,7 +35,7 @@ class MeasureBody(RequestBody):
 
 
 class Prepared(NamedTuple):
-    tasks: list[Task[Any]]
+    tasks: list[MeasureTask[Any]]
     windows: list[list[Prompt]]  # for each task
     tokens: int
     entries: int
@@ -47,7 +47,7 @@ def check_count(texts: object, field: str) -> None:
         raise ParameterError(f"`{field}` should hold 1 to {limits.TEXTS} texts.", field)
 
 
-def _prepare(tasks: Iterator[Task[Outcome]]) -> Prepared:
+def _prepare(tasks: Iterator[MeasureTask[Outcome]]) -> Prepared:
     taken = []
     tokens = 0
     for task in tasks:
@@ -62,7 +62,7 @@ def _prepare(tasks: Iterator[Task[Outcome]]) -> Prepared:
 async def respond(
     request: Request,
     body: MeasureBody,
-    tasks: Iterator[Task[Outcome]],
+    tasks: Iterator[MeasureTask[Outcome]],
     characters: int,
     write: Callable[[Iterator[Outcome], Usage], Response],
 ) -> Response:
@@ -89,7 +89,7 @@ async def respond(
     return response
 
 
-def _count_finished(context: RequestContext, tasks: list[Task[Any]]) -> None:
+def _count_finished(context: RequestContext, tasks: list[MeasureTask[Any]]) -> None:
     """Each text counts as a sequence that ended with `stop`, as in vLLM."""
     stats = context.engine.stats
     stats.add(metrics.FINISHED, len(tasks), "stop")

@@ -45,7 +45,7 @@ class MemoryBudget:
         return sum(worker.value(RESERVED_BYTES) for worker in self.all_workers)
 
 
-class Reservation:
+class MemoryReservation:
     """One request's share of the budget."""
 
     def __init__(self, budget: MemoryBudget) -> None:

@@ -13,7 +13,7 @@ from app.api.access import AccessRules
 from app.api.context import RequestContext, WorkerState
 from app.api.engine_client import UnavailableError
 from app.api.errors import HttpError, error_response
-from app.api.memory_budget import Reservation
+from app.api.memory_budget import MemoryReservation
 from app.logs import log
 from model.errors import UserError
 
@@ -59,7 +59,7 @@ class RequestMiddleware:
             engine=self.worker.engines[0],
             id=offered_id if REQUEST_ID.fullmatch(offered_id) else secrets.token_hex(12),
             arrived_at=time.monotonic(),
-            memory=Reservation(self.worker.budget),
+            memory=MemoryReservation(self.worker.budget),
             is_tgi=scope["path"] in TGI_PATHS,
         )
         host_is_allowed = scope["path"] in PROBE_PATHS or self.rules.allows_host(headers.get("host"))

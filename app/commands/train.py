@@ -19,8 +19,8 @@ from model.machine import usable_cores
 from model.training.folder import CURVE, RunFolder, claim
 from model.training.recipe import Recipe
 from model.training.start import corpus_of, start
-from model.training.state import Record
-from model.training.texts import Texts
+from model.training.state import RunRecord
+from model.training.texts import TrainingTexts
 from model.training.trainer import Trainer
 
 
@@ -55,7 +55,7 @@ def _prepare(settings: TrainSettings, folder: RunFolder) -> Trainer:
     reads_tables = state.record.reads_tables if state else True
     reads_examples = state.record.has_examples if state else True
     print("Reading the texts", flush=True)
-    with Texts(settings.files, column, folder.path, reads_tables, reads_examples) as texts:
+    with TrainingTexts(settings.files, column, folder.path, reads_tables, reads_examples) as texts:
         if state:
             folder.check_texts(state, texts)
             corpus = corpus_of(state.record, texts, folder.path)
@@ -102,7 +102,7 @@ def _run(trainer: Trainer, folder: RunFolder, signals: list[int]) -> None:
             folder.save(trainer)
 
 
-def _report(record: Record) -> None:
+def _report(record: RunRecord) -> None:
     """The training loss is the mean of the last few steps."""
     recent = record.losses[-min(record.recipe.save_every, 20) :]
     losses = [f"training loss {sum(recent) / len(recent):.4f}"] if recent else []

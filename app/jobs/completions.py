@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from app.jobs.job import Fields, Job
-from app.jobs.source import MOST_COLUMNS, Record, Source
+from app.jobs.source import MOST_COLUMNS, Record, RecordSource
 from app.logs import log
 from model import LLM, SamplingParams
 from model.engine.results import Choice, Result
@@ -39,7 +39,7 @@ class BatchJob(Job[Result]):
         self.settings = defaults.given()
         self._may_have_logprobs = defaults.logprobs is not None
 
-    def check(self, source: Source) -> None:
+    def check(self, source: RecordSource) -> None:
         if not any(map(_is_prompt, source.text_columns)):
             return
         self._may_have_logprobs |= "logprobs" in map(_option_of, source.columns)

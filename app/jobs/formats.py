@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from app.jobs.job import Fields, Job
-from app.jobs.source import MOST_COLUMNS, Record, Source
+from app.jobs.source import MOST_COLUMNS, Record, RecordSource
 from model.errors import UserError
 
 ERROR = "error"
@@ -77,7 +77,7 @@ class JsonLines(Format):
 
 
 class _Tabular(Format):
-    def __init__(self, job: Job[Any], source: Source) -> None:
+    def __init__(self, job: Job[Any], source: RecordSource) -> None:
         if len(source.columns) > MOST_COLUMNS:
             raise UserError(f"The records have over {MOST_COLUMNS} different fields: end `out` in .jsonl.")
         self.job = job
@@ -103,7 +103,7 @@ def _as_text(value: Any) -> str:
 
 
 class Csv(_Tabular):
-    def __init__(self, job: Job[Any], source: Source, delimiter: str) -> None:
+    def __init__(self, job: Job[Any], source: RecordSource, delimiter: str) -> None:
         super().__init__(job, source)
         self.delimiter = delimiter
         self.header = self._lines([self.names])
@@ -124,7 +124,7 @@ class Csv(_Tabular):
 
 
 class Terminal(_Tabular):
-    def __init__(self, job: Job[Any], source: Source) -> None:
+    def __init__(self, job: Job[Any], source: RecordSource) -> None:
         super().__init__(job, source)
         self.console = Console()
         self.page: list[list[Any]] = []
@@ -157,7 +157,7 @@ class Terminal(_Tabular):
         return Text("".join(each if each.isprintable() else repr(each)[1:-1] for each in text))
 
 
-def choose_format(out: Path | None, job: Job[Any], source: Source, to_terminal: bool) -> Format:
+def choose_format(out: Path | None, job: Job[Any], source: RecordSource, to_terminal: bool) -> Format:
     if out is not None and (delimiter := DELIMITERS.get(out.suffix.lower())):
         return Csv(job, source, delimiter)
     return Terminal(job, source) if to_terminal else JsonLines(job)

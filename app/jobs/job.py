@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from typing import Any, Generic, TypeVar
 
-from app.jobs.source import Record, Source
+from app.jobs.source import Record, RecordSource
 from model import LLM
 from model.errors import UserError
 
@@ -18,7 +18,7 @@ class Job(ABC, Generic[Outcome]):
     settings: dict[str, Any]  # whatever else than the input and the model decides the results
 
     @abstractmethod
-    def check(self, source: Source) -> None:
+    def check(self, source: RecordSource) -> None:
         """Looks at the input's columns before any work is done."""
 
     @abstractmethod
@@ -37,6 +37,6 @@ class Job(ABC, Generic[Outcome]):
     def table_rows(self, outcome: Outcome) -> list[Fields]:
         """For CSV and the terminal. There is at least one."""
 
-    def columns_left_out(self, source: Source) -> set[str]:
+    def columns_left_out(self, source: RecordSource) -> set[str]:
         """Of the input's, from a table."""
         return set()

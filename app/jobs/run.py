@@ -17,7 +17,7 @@ from tqdm import tqdm
 from app.jobs.formats import Format, check_name, choose_format
 from app.jobs.job import Job
 from app.jobs.output import Fingerprint, Output, OutputFile
-from app.jobs.source import Record, Source
+from app.jobs.source import Record, RecordSource
 from app.settings import JobSettings
 from model import LLM
 from model.checkpoints import Checkpoint, open_checkpoint
@@ -35,7 +35,7 @@ def run_job(job: Job[Any], settings: JobSettings, config: EngineConfig, out: Pat
         if settings.file.is_dir() and out.resolve().is_relative_to(settings.file.resolve()):
             raise UserError(f"{out} would become part of the input: choose an `out` outside {settings.file}.")
     with ExitStack() as cleanup:
-        source = Source(settings.file, settings.column, job.usual_column, cleanup)
+        source = RecordSource(settings.file, settings.column, job.usual_column, cleanup)
         job.check(source)
         to_terminal = out is None and sys.stdout.isatty()
         format = choose_format(out, job, source, to_terminal)
@@ -97,7 +97,9 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def _fingerprint(job: Job[Any], source: Source, checkpoint: Checkpoint, config: EngineConfig, llm: LLM) -> Fingerprint:
+def _fingerprint(
+    job: Job[Any], source: RecordSource, checkpoint: Checkpoint, config: EngineConfig, llm: LLM
+) -> Fingerprint:
     """The sizes of the batch and the number of threads change no result, so a job may go on with others."""
     numerics = (version("gpt2-server"), llm.info.device, config.plain, config.weights)
     settings = msgspec.msgpack.encode((type(job).__name__, repr(sorted(job.settings.items())), numerics))

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from app.jobs.job import Fields, Job
-from app.jobs.source import Record, Source
+from app.jobs.source import Record, RecordSource
 from model import LLM
 from model.data.columns import TEXT, find_column, listed
 from model.engine.scoring import Score, TokenScore
@@ -33,7 +33,7 @@ class ScoreJob(Job[Score]):
         self.result_fields = (*_TABLE_COLUMNS["text"], *([] if params.detail == "text" else [params.detail]))
         self.settings = {**params.model_dump(), "context": self.context, "context_column": context_column}
 
-    def check(self, source: Source) -> None:
+    def check(self, source: RecordSource) -> None:
         if self.context_column is not None and source.count and not find_column(self.context_column, source.columns):
             names = listed(list(source.columns))
             raise UserError(f"There is no column {self.context_column!r}: give one of {names} as `context_column`.")
@@ -62,7 +62,7 @@ class ScoreJob(Job[Score]):
         parts = getattr(outcome, self.params.detail)
         return [dict(zip(self.table_columns(), msgspec.structs.astuple(part), strict=True)) for part in parts] or [{}]
 
-    def columns_left_out(self, source: Source) -> set[str]:
+    def columns_left_out(self, source: RecordSource) -> set[str]:
         """A long text would be repeated for each of its words."""
         if self.params.detail == "text":
             return set()

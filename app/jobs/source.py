@@ -42,7 +42,7 @@ class Record(NamedTuple):
         return value
 
 
-class Source:
+class RecordSource:
     """`usual_column` is taken if there is one and no `column` is given. It also names the lines of plain text."""
 
     def __init__(self, path: Path, column: str | None, usual_column: str, cleanup: ExitStack) -> None:

@@ -15,7 +15,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from app import limits
-from app.api.memory_budget import MemoryBudget, OutOfBudgetError, Reservation
+from app.api.memory_budget import MemoryBudget, MemoryReservation, OutOfBudgetError
 
 ORDINARY_HEAD_BYTES = 16_384  # a larger head takes from the memory budget
 REPLY_START = b"HTTP/1.1 "
@@ -67,7 +67,7 @@ class HttpProtocol(HttpToolsProtocol):
         self.open_cycles: deque[RequestResponseCycle] = deque()  # the one being answered, then the pipelined ones
         self.head_bytes = 0  # received since the last piece of a body: a head, or the trailers after chunks
         self.in_head = False
-        self.head_memory = Reservation(self.budget)
+        self.head_memory = MemoryReservation(self.budget)
         self.head_timer: asyncio.TimerHandle | None = None
         self.reset_timer: asyncio.TimerHandle | None = None
         self.is_last_request = False  # nothing more will be read

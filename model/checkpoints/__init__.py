@@ -117,7 +117,7 @@ def open_checkpoint(
     )
 
 
-def _own_vocabulary(source: folders.Source, rows: int) -> tuple[Vocabulary | None, Folder | None]:
+def _own_vocabulary(source: folders.CheckpointFiles, rows: int) -> tuple[Vocabulary | None, Folder | None]:
     """The checkpoint's vocabulary, and the folder that it is in. GPT-2's is for a checkpoint that has no such files."""
     if stored := characters.from_table(source.contents.settings):
         return stored, None

@@ -35,14 +35,14 @@ log = logging.getLogger("gpt2")
 
 
 @dataclass(frozen=True)
-class Source:
+class CheckpointFiles:
     contents: Contents
     tokenizer_folders: list[Folder]  # where its tokenizer may be, the nearest first
     settings_folders: list[Folder]  # and its generation_config.json
     may_share_folder: bool = False  # it is one file, and those beside it may be another model's
 
 
-def read(place: hub.Place, as_base: bool = False) -> Source:
+def read(place: hub.Place, as_base: bool = False) -> CheckpointFiles:
     """The tensors and settings of a checkpoint, with an adapter merged into its base model."""
     folder, entry = place
     if entry is None:
@@ -57,7 +57,7 @@ def read(place: hub.Place, as_base: bool = False) -> Source:
         config = adapters.read_config(folder)
         base = read(adapters.locate_base(config, folder), as_base=True)
         merged = adapters.merge(base.contents, containers.read(folder.file(entry)), config, origin)
-        return Source(merged, folders + base.tokenizer_folders, folders + base.settings_folders)
+        return CheckpointFiles(merged, folders + base.tokenizer_folders, folders + base.settings_folders)
 
     config = next((folder.json(name) for name in _SETTINGS if folder.has(name)), {})
     is_lone_file = place.file is not None and entry not in _STANDARD
@@ -72,7 +72,7 @@ def read(place: hub.Place, as_base: bool = False) -> Source:
         config = {}
     _check_architecture(config, origin)
     contents = Contents(origin, tensors, Contents.of_tree(origin, config).settings | settings)
-    return Source(contents, folders, [] if config_is_foreign else folders, may_share_folder=is_lone_file)
+    return CheckpointFiles(contents, folders, [] if config_is_foreign else folders, may_share_folder=is_lone_file)
 
 
 def _check_architecture(config: dict[str, Any], origin: str) -> None:

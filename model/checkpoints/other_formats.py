@@ -6,7 +6,7 @@ from typing import NamedTuple
 from model.errors import UserError
 
 
-class Format(NamedTuple):
+class OtherFormat(NamedTuple):
     name: str
     file_name: str  # a pattern
     magic: bytes | None  # how such a file begins
@@ -15,7 +15,7 @@ class Format(NamedTuple):
 
 # transformers 5 reads no TensorFlow weights, and its last 4.x releases fail to save what they read from them.
 _FORMATS = (
-    Format(
+    OtherFormat(
         "a TensorFlow checkpoint",
         r".*\.(index|meta|data-\d+-of-\d+)",
         None,
@@ -24,7 +24,7 @@ _FORMATS = (
         "r = tf.train.load_checkpoint('.'); "
         "numpy.savez('model.npz', **{n: r.get_tensor(n) for n in r.get_variable_to_shape_map()})\"",
     ),
-    Format(
+    OtherFormat(
         "a TensorFlow (Keras) file",
         r".*\.h5",
         b"\x89HDF",
@@ -32,7 +32,7 @@ _FORMATS = (
         'python -c "import transformers; '
         "transformers.GPT2LMHeadModel.from_pretrained('.', from_tf=True).save_pretrained('.')\"",
     ),
-    Format(
+    OtherFormat(
         "a GGUF file",
         r".*\.gguf",
         b"GGUF",
@@ -41,7 +41,7 @@ _FORMATS = (
         "m = transformers.GPT2LMHeadModel.from_pretrained('.', gguf_file=glob.glob('*.gguf')[0]); "
         "torch.save({'model': m.state_dict(), 'n_head': m.config.n_head}, 'model.pt')\"",
     ),
-    Format(
+    OtherFormat(
         "a compiled graph (ONNX, TensorFlow Lite, SavedModel or Core ML)",
         r".*\.(onnx|tflite|mlmodel|mlpackage)|onnx|saved_model\.pb",
         None,
@@ -62,5 +62,5 @@ def refuse_by_contents(head: bytes, origin: str) -> None:
             raise _refusal(each, origin)
 
 
-def _refusal(found: Format, origin: str) -> UserError:
+def _refusal(found: OtherFormat, origin: str) -> UserError:
     return UserError(f"{origin} holds {found.name}, which cannot be read as it is: {found.advice}")

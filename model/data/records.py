@@ -14,7 +14,7 @@ PLAIN_SUFFIXES = (".txt", ".text", ".md")
 SAMPLE_ROWS = 100  # the column is chosen by these
 
 
-class Record(NamedTuple):
+class TextRecord(NamedTuple):
     text: str  # empty for an empty cell or a null
     row: Row
 
@@ -41,7 +41,7 @@ def table_of(source: Input, column: str | None) -> Iterator[Row] | None:
     return csv_rows.read(source, column) if is_table or column is not None else None
 
 
-def with_texts(rows: Iterator[Row], column: str | None) -> Iterator[Record]:
+def with_texts(rows: Iterator[Row], column: str | None) -> Iterator[TextRecord]:
     sample = list(islice(rows, SAMPLE_ROWS))
     if not sample:
         return
@@ -55,7 +55,7 @@ def with_texts(rows: Iterator[Row], column: str | None) -> Iterator[Record]:
             raise UserError(f"{row.place} has {text!r:.40} in {name!r}, which is not text: choose another `column`.")
         if text and has_half_a_character(text):
             raise UserError(f"{row.place} {HALF_A_CHARACTER}.")
-        yield Record(text or "", row)
+        yield TextRecord(text or "", row)
 
 
 def lines_of(source: Input, column: str = TEXT) -> Iterator[Row]:

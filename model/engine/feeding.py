@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from model.engine.client import Measurement
 from model.engine.request import Measure, Prompt, Request
 from model.engine.results import Result, result_of
-from model.engine.tasks import Outcome, Task, request_for
+from model.engine.tasks import MeasureTask, Outcome, request_for
 from model.engine.thread import EngineThread, LocalGeneration, Report
 from model.errors import NotFiniteError, ParameterError, UserError
 
@@ -83,10 +83,12 @@ class _Chunk(NamedTuple):
     """The windows of one request. A long text's may be spread over many chunks."""
 
     windows: list[Prompt]
-    finished: list[tuple[Task[Any] | UserError, int]]  # the tasks that end here, and after how many of the windows
+    finished: list[
+        tuple[MeasureTask[Any] | UserError, int]
+    ]  # the tasks that end here, and after how many of the windows
 
 
-def _chunks(tasks: Iterable[Task[Any] | UserError], max_batch: int) -> Iterator[_Chunk]:
+def _chunks(tasks: Iterable[MeasureTask[Any] | UserError], max_batch: int) -> Iterator[_Chunk]:
     """The first chunks are small. Results then start early, and the chunks in the engine never all end at once."""
     most_tokens = CHUNK_TOKENS_A_SLOT * max(max_batch, 16)
     room = size = most_tokens // 2**CHUNKS_AHEAD
@@ -111,7 +113,7 @@ def _chunks(tasks: Iterable[Task[Any] | UserError], max_batch: int) -> Iterator[
 
 def run_tasks(
     thread: EngineThread,
-    tasks: Iterable[Task[Outcome] | UserError],
+    tasks: Iterable[MeasureTask[Outcome] | UserError],
     measure: Measure,
     on_window: Callable[[bytes], object] | None = None,
 ) -> Generator[Outcome | UserError, None, None]:
@@ -147,7 +149,7 @@ def run_tasks(
             thread.abandon_measurement(measurement)
 
 
-def _finish(task: Task[Outcome] | UserError, results: list[bytes]) -> Outcome | UserError:
+def _finish(task: MeasureTask[Outcome] | UserError, results: list[bytes]) -> Outcome | UserError:
     try:
         return task if isinstance(task, UserError) else task.finish(results)
     except NotFiniteError as error:

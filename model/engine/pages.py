@@ -15,7 +15,7 @@ class PageCopy(NamedTuple):
     target: int
 
 
-class Reservation(NamedTuple):
+class PageReservation(NamedTuple):
     pages: list[int]
     reused: int  # tokens that need not be computed
     copy: PageCopy | None  # has to be made before they are read
@@ -45,7 +45,7 @@ class Pages:
     def held(self) -> int:
         return self.count - len(self.free) - len(self.idle)
 
-    def reserve(self, count: int, tenant: bytes, prefix: Ints) -> Reservation | None:
+    def reserve(self, count: int, tenant: bytes, prefix: Ints) -> PageReservation | None:
         """Takes `count` pages, with as much of `prefix` already in them as can be found. None if there is no room."""
         found = []
         for key in _keys(tenant, prefix):
@@ -65,7 +65,7 @@ class Pages:
         for page in pages:
             self.holders[page] += 1
         copy = PageCopy(found[-1], pages[len(shared)]) if reused % PAGE else None
-        return Reservation(pages, reused, copy)
+        return PageReservation(pages, reused, copy)
 
     def remember(self, pages: list[int], tenant: bytes, tokens: Ints, first_page: int = 0) -> None:
         """Files the pages that hold these tokens."""

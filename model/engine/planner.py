@@ -18,7 +18,7 @@ from model.engine.slots import Indices
 from model.engine.speculation import GuessBudget, accept_guesses, add_guesses
 
 
-class Rows(NamedTuple):
+class PlannedRows(NamedTuple):
     slots: Indices  # [rows]
     positions: Indices  # [rows]
     picks: Indices  # the rows whose logits are wanted: first those to draw from, then those only scored
@@ -64,7 +64,7 @@ class Planner:
         elif (guesses := add_guesses(table, active, self.guess_budget)) is not None:
             rows = self._rows_of(active, 1 + guesses)
         else:
-            rows = Rows(active, table.computed[active], np.arange(len(active)), len(active))
+            rows = PlannedRows(active, table.computed[active], np.arange(len(active)), len(active))
             table.computed[active] += 1
 
         tokens = table.tokens[rows.slots, rows.positions]
@@ -86,16 +86,16 @@ class Planner:
         windows_read = self.scheduler.note_planned(len(tokens))
         return StepPlan(step, pick_slots, predicted, table.releases[pick_slots], guesses is not None, windows_read)
 
-    def _rows_of(self, slots: Indices, counts: Indices) -> Rows:
+    def _rows_of(self, slots: Indices, counts: Indices) -> PlannedRows:
         """The next `counts` tokens of each slot, which from now on count as computed. Every row is drawn from."""
         first_rows = counts.cumsum() - counts
         row_slots = slots.repeat(counts)
         rows = np.arange(len(row_slots))
         positions = rows + (self.slots.computed[slots] - first_rows).repeat(counts)
         self.slots.computed[slots] += counts
-        return Rows(row_slots, positions, rows, len(rows))
+        return PlannedRows(row_slots, positions, rows, len(rows))
 
-    def _rows_with_prompts(self, gaps: Indices) -> Rows:
+    def _rows_with_prompts(self, gaps: Indices) -> PlannedRows:
         table = self.slots
         counts = self._share_rows(gaps)
         active = counts.nonzero()[0]

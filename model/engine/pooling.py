@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from model.engine.model_info import ModelInfo
 from model.engine.request import Prompt
-from model.engine.tasks import ANY_TOKEN, Outcome, Task
+from model.engine.tasks import ANY_TOKEN, MeasureTask, Outcome
 from model.engine.windows import truncated
 from model.errors import ContextLengthError, ParameterError, UserError
 from model.sampling_params import FIT_THE_CONTEXT
@@ -23,7 +23,7 @@ class Classification(Struct):
     logits: list[float]  # a reward model has one, which is the reward
 
 
-class _PoolingTask(Task[Outcome]):
+class _PoolingTask(MeasureTask[Outcome]):
     measure = "mean"
 
     def __init__(self, model: ModelInfo, ids: list[int], first: int) -> None:

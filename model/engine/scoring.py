@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from model.data.documents import separator_of
 from model.engine.model_info import ModelInfo
 from model.engine.request import SCORE_COLUMNS, Measure, Prompt
-from model.engine.tasks import ANY_TOKEN, Task
+from model.engine.tasks import ANY_TOKEN, MeasureTask
 from model.engine.windows import Span, overlapping_spans, scoring_spans
 from model.engine.words import WordScore, score_words
 from model.errors import ParameterError, UserError
@@ -103,7 +103,7 @@ class Scorer:
         return ScoreTask(self, text, *self._last_context)
 
 
-class ScoreTask(Task[Score]):
+class ScoreTask(MeasureTask[Score]):
     """The context and the text are tokenized as one. A token that reaches into the text belongs to the text."""
 
     def __init__(self, scorer: Scorer, text: str, context: str, context_ids: list[int]) -> None:
@@ -174,7 +174,7 @@ class ScoreTask(Task[Score]):
         return score
 
 
-class PerplexityTask(Task[Perplexity]):
+class PerplexityTask(MeasureTask[Perplexity]):
     """Scores checked token ids as they are, in windows of the whole context that begin `stride` apart."""
 
     measure = "logprobs"

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from model.engine.request import Measure, Prompt, Request
 from model.errors import NotFiniteError, naming_item
-from model.inputs import Texts
+from model.inputs import GivenTexts
 from model.sampling_params import SamplingParams
 
 Outcome = TypeVar("Outcome")
@@ -18,7 +18,7 @@ ANY_TOKEN = 0  # appended to a window whose last row is wanted, since the engine
 _DRAW_NOTHING = SamplingParams.unchecked({"max_tokens": 0})
 
 
-class Task(ABC, Generic[Outcome]):
+class MeasureTask(ABC, Generic[Outcome]):
     measure: Measure
     columns: int  # of what the engine measures
     token_count: int  # as reported in the usage
@@ -48,8 +48,8 @@ class Task(ABC, Generic[Outcome]):
 
 
 def named_tasks(
-    make: Callable[[int], Task[Outcome]], texts: Texts, contexts: Texts | None = None
-) -> Iterator[Task[Outcome]]:
+    make: Callable[[int], MeasureTask[Outcome]], texts: GivenTexts, contexts: GivenTexts | None = None
+) -> Iterator[MeasureTask[Outcome]]:
     """The task for each index of `texts`. An error about one text of a list, now or later, says which it is."""
     fields = ["text"] * texts.is_list + ["context"] * bool(contexts and contexts.is_list)
     for index in range(len(texts.items)):

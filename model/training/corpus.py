@@ -17,7 +17,7 @@ from model.errors import UserError
 from model.files import writing
 from model.tokenizers.tokenizer import Tokenizer
 from model.training.recipe import Recipe
-from model.training.texts import Texts
+from model.training.texts import TrainingTexts
 
 NOT_LEARNED = -100  # as a target. PyTorch's losses ignore it
 
@@ -28,7 +28,7 @@ class Corpus:
     The arrays are mapped from files with no name in `folder`, which the system deletes when the run ends.
     """
 
-    def __init__(self, texts: Texts, tokenizer: Tokenizer, recipe: Recipe, folder: Path) -> None:
+    def __init__(self, texts: TrainingTexts, tokenizer: Tokenizer, recipe: Recipe, folder: Path) -> None:
         self.recipe = recipe
         self.row_length = recipe.context
         self._tokenizer = tokenizer

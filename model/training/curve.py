@@ -6,10 +6,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from model.files import replacing
-from model.training.state import Record
+from model.training.state import RunRecord
 
 
-def draw_curve(record: Record, path: Path) -> None:
+def draw_curve(record: RunRecord, path: Path) -> None:
     figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
     axes = figure.subplots()
     axes.plot(range(1, record.step + 1), record.losses, linewidth=0.8, alpha=0.7, label="training")

@@ -16,7 +16,7 @@ from model.files import writing
 from model.training.chat import ChatEncoder, ChatTokens
 from model.training.corpus import NOT_LEARNED, evenly_spread, mapped
 from model.training.recipe import Recipe
-from model.training.texts import Texts, naming_example
+from model.training.texts import TrainingTexts, naming_example
 
 _TOKEN = np.dtype([("id", np.uint32), ("learned", np.bool_)])
 _SPAN = np.dtype([("start", np.int64), ("stop", np.int64)])  # of a sequence, among the tokens
@@ -30,7 +30,7 @@ class ExampleCorpus:
     The arrays are mapped from files with no name in `folder`, which the system deletes when the run ends.
     """
 
-    def __init__(self, texts: Texts, encoder: ChatEncoder, recipe: Recipe, folder: Path) -> None:
+    def __init__(self, texts: TrainingTexts, encoder: ChatEncoder, recipe: Recipe, folder: Path) -> None:
         self.recipe = recipe
         self.row_length = 0  # of the longest sequence
         with (

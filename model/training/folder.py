@@ -16,7 +16,7 @@ from model.files import staging
 from model.training.curve import draw_curve
 from model.training.recipe import GivenFlags, flag
 from model.training.state import State
-from model.training.texts import Texts
+from model.training.texts import TrainingTexts
 from model.training.trainer import Trainer
 
 STATE = "training.state"  # a suffix that no loader takes for a model
@@ -38,7 +38,7 @@ class RunFolder:
                 raise self._mismatch(f"with {had}: leave that flag out")
         return state
 
-    def check_texts(self, state: State, texts: Texts) -> None:
+    def check_texts(self, state: State, texts: TrainingTexts) -> None:
         if texts.digest() != state.record.text_digest:
             raise self._mismatch("on other text: give the same files")
 

@@ -22,8 +22,8 @@ from model.training.chat import DEFAULT_TEMPLATE, ChatEncoder, for_chat
 from model.training.corpus import Corpus
 from model.training.example_corpus import ExampleCorpus
 from model.training.recipe import GivenFlags, Recipe, flag
-from model.training.state import Record, State
-from model.training.texts import Texts, naming_example
+from model.training.state import RunRecord, State
+from model.training.texts import TrainingTexts, naming_example
 
 CHARACTERS = "characters"
 TINY = Config(context=128, width=128, layers=3, heads=4)
@@ -37,7 +37,7 @@ _SHAPE = ("layers", "width", "heads")
 _EXCLUDES = {"model": ("bigram", "size", "layers", "width"), "bigram": ("size", *_SHAPE, "dropout")}
 
 
-def start(flags: GivenFlags, texts: Texts, device: str, folder: Path) -> tuple[State, Corpus | ExampleCorpus]:
+def start(flags: GivenFlags, texts: TrainingTexts, device: str, folder: Path) -> tuple[State, Corpus | ExampleCorpus]:
     for name, excluded in _EXCLUDES.items():
         for other in excluded:
             if name in flags and other in flags:
@@ -58,7 +58,7 @@ def start(flags: GivenFlags, texts: Texts, device: str, folder: Path) -> tuple[S
     config = checkpoint.network.config
     config = replace(config, vocab_size=max(config.vocab_size, vocabulary.size))
     network = skeleton(Bigram, config) if isinstance(checkpoint.network, Bigram) else skeleton(GPT, config)
-    record = Record(
+    record = RunRecord(
         recipe=recipe,
         config=replace(network.config, dropout=recipe.dropout),
         bigram=isinstance(network, Bigram),
@@ -88,7 +88,7 @@ def _grown(weights: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     return weights
 
 
-def corpus_of(record: Record, texts: Texts, folder: Path) -> Corpus | ExampleCorpus:
+def corpus_of(record: RunRecord, texts: TrainingTexts, folder: Path) -> Corpus | ExampleCorpus:
     tokenizer = Tokenizer(record.vocabulary)
     if not record.has_examples:
         return Corpus(texts, tokenizer, record.recipe, folder)
@@ -96,7 +96,7 @@ def corpus_of(record: Record, texts: Texts, folder: Path) -> Corpus | ExampleCor
     return ExampleCorpus(texts, ChatEncoder(tokenizer, ends, record.recipe.context), record.recipe, folder)
 
 
-def _pretrained(flags: GivenFlags, texts: Texts) -> tuple[Recipe, Checkpoint]:
+def _pretrained(flags: GivenFlags, texts: TrainingTexts) -> tuple[Recipe, Checkpoint]:
     if flags.get("tokenizer") == CHARACTERS:
         raise UserError("A trained model cannot take a new character vocabulary: give the file of its own.")
     checkpoint = open_checkpoint(
@@ -113,7 +113,7 @@ def _pretrained(flags: GivenFlags, texts: Texts) -> tuple[Recipe, Checkpoint]:
     return recipe, checkpoint
 
 
-def _new(flags: GivenFlags, texts: Texts, template: str | None) -> tuple[Recipe, Checkpoint]:
+def _new(flags: GivenFlags, texts: TrainingTexts, template: str | None) -> tuple[Recipe, Checkpoint]:
     """The network is a skeleton: whether it fits in memory is not known yet."""
     size = flags.get("size", "tiny")
     if size not in ("tiny", *SIZES):
@@ -141,7 +141,7 @@ def _untrained(network: GPT | Bigram, vocabulary: Vocabulary) -> Checkpoint:
     return Checkpoint(network, vocabulary, name="a new model", hub_id=None, vocab_size=vocabulary.size)
 
 
-def _characters_of(texts: Texts) -> Vocabulary:
+def _characters_of(texts: TrainingTexts) -> Vocabulary:
     """It has an end-of-text token only if the text will teach its use."""
     characters: set[str] = set()
     needs_end_token = texts.document_count > 1
@@ -156,7 +156,7 @@ def _characters_of(texts: Texts) -> Vocabulary:
     return Vocabulary.of_characters(sorted(characters), END_OF_TEXT if needs_end_token else None)
 
 
-def _characters_of_examples(texts: Texts, template: str | None) -> Vocabulary:
+def _characters_of_examples(texts: TrainingTexts, template: str | None) -> Vocabulary:
     """With those that the template adds. The default template's are all there, so that any role can be served."""
     renderer = with_template(Vocabulary.of_characters([], END_OF_TEXT), template or DEFAULT_TEMPLATE)
     characters: set[str] = set()

@@ -1,6 +1,6 @@
 """All that resuming needs, as one safetensors file: it is replaced in one piece, and holds no pickle.
 
-Every later release must open every earlier format. So a field that is added to anything in `Record` needs a default,
+Every later release must open every earlier format. So a field that is added to anything in `RunRecord` needs a default,
 and any other change needs a new FORMAT and a conversion in `read`.
 """
 
@@ -25,7 +25,7 @@ _WEIGHTS = "weights/"
 _OPTIMIZER = "optimizer/"
 
 
-class Record(msgspec.Struct, kw_only=True):
+class RunRecord(msgspec.Struct, kw_only=True):
     recipe: Recipe
     config: Config
     bigram: bool
@@ -45,7 +45,7 @@ class Record(msgspec.Struct, kw_only=True):
 
 @dataclass(frozen=True)
 class State:
-    record: Record
+    record: RunRecord
     weights: dict[str, Tensor]  # by parameter
     optimizer: dict[str, Tensor] = field(default_factory=dict)  # by "parameter/moment"
 
@@ -65,7 +65,7 @@ class State:
                     raise UserError(f"{path} comes from a later release of gpt2-server: upgrade to resume it.")
                 tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
             text = tensors["record"].numpy().tobytes()
-            record = msgspec.json.decode(format_1.convert_record(text) if saved_format == 1 else text, type=Record)
+            record = msgspec.json.decode(format_1.convert_record(text) if saved_format == 1 else text, type=RunRecord)
         except (SafetensorError, OSError, KeyError, ValueError, msgspec.DecodeError) as error:
             raise UserError(
                 f"{path} is not a whole training state ({error}): restore it, or go on from its folder with --model."

@@ -20,7 +20,7 @@ from model.files import writing
 _PART = 2**16  # characters
 
 
-class Texts:
+class TrainingTexts:
     """The documents of each input, which is a file or a folder. Empty documents are left out.
 
     If it `has_examples`, each document is an example in JSON, and those with no response are left out.

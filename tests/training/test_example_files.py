@@ -11,7 +11,7 @@ import pytest
 
 from model import UserError
 from model.data.examples import Example
-from model.training.texts import Texts
+from model.training.texts import TrainingTexts
 
 PAIRS = [("cat", "tac"), ("two, and\n\n“two”", "4")]
 
@@ -66,7 +66,7 @@ def read(folder, *contents, name="a.jsonl"):
     paths = [folder / f"{number}{name}" for number in range(len(contents))]
     for path, content in zip(paths, contents, strict=True):
         path.write_bytes(content if isinstance(content, bytes) else as_lines(content))
-    with Texts(paths, None, folder) as texts:
+    with TrainingTexts(paths, None, folder) as texts:
         assert texts.has_examples
         return [example for _, _, examples in texts.examples() for example in examples]
 
@@ -136,6 +136,6 @@ def test_examples_do_not_mix_with_other_text(tmp_path):
 )
 def test_a_chosen_column_and_a_lone_one_are_text(record, column, tmp_path):
     (tmp_path / "a.jsonl").write_bytes(as_lines([record]))
-    with Texts([tmp_path / "a.jsonl"], column, tmp_path) as texts:
+    with TrainingTexts([tmp_path / "a.jsonl"], column, tmp_path) as texts:
         assert ["".join(document) for documents in texts.inputs() for document in documents] == ["all of it"]
         assert not texts.has_examples

@@ -19,7 +19,7 @@ from model.training.chat import ChatEncoder, for_chat
 from model.training.corpus import NOT_LEARNED
 from model.training.example_corpus import ExampleCorpus
 from model.training.start import corpus_of
-from model.training.texts import Texts
+from model.training.texts import TrainingTexts
 from tests.training.runs import FIXTURES, before_step, contents, run
 from tests.training.test_example_files import as_lines, chat
 from tests.vocabularies import characters_of
@@ -49,7 +49,7 @@ def encoded(vocabulary, messages, context=1024, end_ids=()):
 
 
 def corpus_for(record, path):
-    with Texts([path], None, path.parent) as texts:
+    with TrainingTexts([path], None, path.parent) as texts:
         return corpus_of(record, texts, path.parent)
 
 
@@ -183,7 +183,7 @@ def test_the_examples_are_not_held_in_memory(tmp_path):
     path.write_bytes(as_lines([{"prompt": " elephants" * 400, "completion": " elephants" * 400}] * 1000))
     tokenizer = Tokenizer(record.vocabulary)
     tracemalloc.start()
-    with Texts([path], None, tmp_path) as texts:
+    with TrainingTexts([path], None, tmp_path) as texts:
         corpus = ExampleCorpus(texts, ChatEncoder(tokenizer, [], 1024), record.recipe, tmp_path)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

@@ -13,7 +13,7 @@ from model import Tokenizer, UserError
 from model.training import texts as texts_module
 from model.training.corpus import Corpus
 from model.training.recipe import Recipe
-from model.training.texts import Texts
+from model.training.texts import TrainingTexts
 from tests.training.runs import TEXT, run
 from tests.vocabularies import characters_of
 
@@ -21,7 +21,7 @@ RECIPE = {"steps": 1, "context": 4, "learning_rate": 1, "batch_size": 500}
 
 
 def corpus_of(paths, tokenizer, folder, **flags):
-    with Texts(paths, None, folder) as texts:
+    with TrainingTexts(paths, None, folder) as texts:
         return Corpus(texts, tokenizer, Recipe.of(RECIPE | flags), folder)
 
 

@@ -17,7 +17,7 @@ from model.engine.client import Usage
 from model.engine.pooling import Classification, ClassifyTask, Embedding, EmbedTask
 from model.engine.tasks import named_tasks
 from model.errors import ParameterError
-from model.inputs import Texts, read_texts_or_ids
+from model.inputs import GivenTexts, read_texts_or_ids
 from model.scoring_params import ClassifyParams, EmbedParams
 
 
@@ -79,7 +79,7 @@ class ClassifyReply(TypedDict):
     usage: Usage
 
 
-async def _read_input(request: Request, body: InputBody) -> Texts:
+async def _read_input(request: Request, body: InputBody) -> GivenTexts:
     context_of(request).field_names = {"text": "input"}
     check_count(body.input, "input")
     lists = [body.input, *body.input[: limits.TEXTS]] if isinstance(body.input, list) else []
@@ -87,7 +87,7 @@ async def _read_input(request: Request, body: InputBody) -> Texts:
     return await in_thread_if_large(request, size, lambda: read_texts_or_ids(body.input))
 
 
-def _check_embeddings(body: EmbeddingsBody, texts: Texts, width: int) -> None:
+def _check_embeddings(body: EmbeddingsBody, texts: GivenTexts, width: int) -> None:
     if body.dimensions not in (None, width):
         raise ParameterError(f"`dimensions` can only be {width}, which is this model's width.", "dimensions")
     if body.model.startswith("text-embedding-") and not isinstance(texts.items[0], str):
