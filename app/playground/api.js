@@ -15,7 +15,13 @@ export class FieldError extends Error {
   }
 }
 
-export class Refusal extends FieldError {}
+/** An error of the server's. */
+export class Refusal extends FieldError {
+  constructor({ message, param, code }) {
+    super(message, code === "invalid_api_key" ? "key" : param);
+    this.code = code;
+  }
+}
 
 async function send(path, body, signal) {
   const headers = { "Content-Type": "application/json" };
@@ -27,15 +33,14 @@ async function send(path, body, signal) {
   });
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({})); // a proxy's error page is not JSON
-  const message = error?.message ?? `The server answered with status ${response.status}.`;
-  throw new Refusal(message, response.status === 401 ? "key" : error?.param);
+  throw error?.message ? new Refusal(error) : new Error(`The server answered with status ${response.status}.`);
 }
 
 export const call = async (path, body, signal) => (await send(path, body, signal)).json();
 
-/** Yields each event of a streamed POST /generate. */
-export async function* stream(body, signal) {
-  const response = await send("generate", { ...body, stream: true }, signal);
+/** Yields each event of a streamed reply. */
+export async function* stream(path, body, signal) {
+  const response = await send(path, { ...body, stream: true }, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
   let complete = false;
@@ -48,7 +53,8 @@ export async function* stream(body, signal) {
       complete = data === "[DONE]";
       if (complete) break;
       const event = JSON.parse(data);
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw new Refusal(event.error);
+      signal.throwIfAborted(); // a chunk holds many events
       yield event;
     }
   }

@@ -1,15 +1,15 @@
 // The "Copy as" buttons.
 
 import { apiKey } from "./api.js";
-import { $, element } from "./dom.js";
+import { $, chip } from "./dom.js";
 import { SNIPPETS } from "./snippets.js";
 
-async function copy(language, { request, model }) {
+async function copy(language, result) {
   const code = SNIPPETS[language]({
-    url: new URL("generate", document.baseURI).href,
-    body: request,
+    url: new URL(result.route, document.baseURI).href,
+    body: result.request,
     keyed: Boolean(apiKey.get()),
-    result: model.has_tokenizer ? "text" : "token_ids",
+    printed: result.replyKeys,
   });
   Object.assign($("snippet"), { textContent: code, hidden: false });
   try {
@@ -22,9 +22,8 @@ async function copy(language, { request, model }) {
   return `Copied as ${language}.`;
 }
 
-export function offerCopying(currentDraft) {
+export function offerCopying(currentResult, showStatus) {
   for (const language of Object.keys(SNIPPETS)) {
-    const onclick = async () => ($("note").textContent = await copy(language, currentDraft()));
-    $("languages").append(element("button", { className: "chip", onclick }, language));
+    $("languages").append(chip(language, async () => showStatus(await copy(language, currentResult()))));
   }
 }

@@ -1,39 +1,40 @@
-// The user's work, as steps to undo and redo. A step has the prompt, a draft, and the `start` that it was written from.
+// A view's work, as steps to undo and redo. A step has the `prompt` in the box and the `result` that is shown. In the
+// Write view it also has the `start` that the result was written from, and whether that `extendsText`.
 
 const MOST_STEPS = 50;
 
 export class History {
-  #steps;
-  #index = 0;
-
-  constructor(first) {
-    this.#steps = [{ prompt: "", draft: null, start: null, ...first }];
-  }
+  steps = [{ prompt: "", result: null, start: null }];
+  index = 0;
 
   get current() {
-    return this.#steps[this.#index];
+    return this.steps[this.index];
   }
 
   get canUndo() {
-    return this.#index > 0;
+    return this.index > 0;
   }
 
   get canRedo() {
-    return this.#index < this.#steps.length - 1;
+    return this.index < this.steps.length - 1;
+  }
+
+  get isEmpty() {
+    return this.steps.every((step) => !step.prompt && !step.result);
   }
 
   /** Adds a step that differs from the current one by `changes`. */
   push(changes) {
-    const earlier = this.#steps.slice(0, this.#index + 1);
-    this.#steps = [...earlier, { ...this.current, ...changes }].slice(-MOST_STEPS);
-    this.#index = this.#steps.length - 1;
+    const earlier = this.steps.slice(0, this.index + 1);
+    this.steps = [...earlier, { ...this.current, ...changes }].slice(-MOST_STEPS);
+    this.index = this.steps.length - 1;
   }
 
   undo() {
-    if (this.canUndo) this.#index -= 1;
+    if (this.canUndo) this.index -= 1;
   }
 
   redo() {
-    if (this.canRedo) this.#index += 1;
+    if (this.canRedo) this.index += 1;
   }
 }

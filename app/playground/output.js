@@ -1,42 +1,32 @@
-// Shows a draft: its tinted tokens, and the figures of its latest request.
+// The box that shows a result, and keeps the end of a growing text in sight unless the reader has scrolled away.
 
-import { $, element } from "./dom.js";
+import { $ } from "./dom.js";
 
-const MOST_SURPRISE = Math.log(1000); // the tint is full at one chance in a thousand
+const NEAR_END = 40; // pixels
+const output = $("output");
 let shown = null;
-let frame = null; // the animation frame that will show new tokens
+let following = false;
 
-function tokenElement(token) {
-  const span = element("span", { className: "token" }, token.text);
-  span.classList.toggle("breaks", token.text.startsWith("\n"));
-  span.style.setProperty("--surprise", Math.min(-token.logprob / MOST_SURPRISE, 1).toFixed(2));
-  return span;
-}
-
-/** Adds only what is new, and follows the end of the text unless the reader has scrolled away from it. */
-export function showDraft(draft) {
-  cancelAnimationFrame(frame);
-  frame = null;
-  const output = $("output");
-  const following = draft !== shown || output.scrollHeight - output.scrollTop - output.clientHeight < 40;
-  if (draft !== shown) $("tokens").replaceChildren();
-  shown = draft;
-  const { lead = "", tokens = [] } = draft ?? {};
-  if ($("lead").textContent !== lead) $("lead").textContent = lead;
-  for (const token of tokens.slice($("tokens").childElementCount)) $("tokens").append(tokenElement(token));
+function follow() {
   if (following) output.scrollTop = output.scrollHeight;
-  $("figures").hidden = !draft;
-  if (draft) showFigures(draft);
 }
 
-/** A small model writes thousands of tokens a second, and the page cannot be laid out for each. */
-export function showDraftSoon(draft) {
-  frame ??= requestAnimationFrame(() => showDraft(draft));
-}
+output.addEventListener("scroll", () => {
+  following = output.scrollHeight - output.scrollTop - output.clientHeight < NEAR_END;
+});
+new ResizeObserver(follow).observe(output);
 
-function showFigures(draft) {
-  $("last-seed").textContent = draft.request.seed;
-  $("first-token").textContent = draft.firstTokenMs === null ? "–" : `${Math.round(draft.firstTokenMs)} ms`;
-  $("rate").textContent = draft.tokensPerSecond?.toFixed(0) ?? "–";
-  $("count").textContent = `${draft.leadIds.length} + ${draft.tokens.length}`;
+export const isFollowing = () => following;
+
+/** `draw` is told whether the box was emptied for this result, and otherwise has only to add what is new. */
+export function showOutput(result, draw, fromEnd) {
+  const isNew = result !== shown;
+  shown = result;
+  if (isNew) {
+    output.replaceChildren();
+    output.scrollTop = 0;
+    following = fromEnd;
+  }
+  if (result) draw(output, result, isNew);
+  follow();
 }

@@ -2,6 +2,7 @@
 
 import { FieldError } from "./api.js";
 import { $ } from "./dom.js";
+import { hasCharacterVocabulary } from "./models.js";
 
 // The ranges are the sliders'. A typed number may go beyond them, as far as the server allows.
 const SLIDERS = [
@@ -16,9 +17,17 @@ const SLIDERS = [
 ];
 // One token a character: every token, and every short run, comes twice in ordinary text.
 const FOR_CHARACTERS = { max_tokens: 400, repetition_penalty: 1, no_repeat_ngram_size: 0 };
-const MOST_CHARACTERS = 512; // a vocabulary up to this size is taken to be of characters or bytes
 
-export const LABELS = new Map([...SLIDERS.map(([field, label]) => [field, label]), ["seed", "Seed"]]);
+/** What the page calls the API's fields. Each has an input of the same id. */
+export const LABELS = new Map([
+  ...SLIDERS.map(([field, label]) => [field, label]),
+  ["seed", "Seed"],
+  ["regex", "The pattern"],
+  ["json_schema", "The schema"],
+]);
+// The inputs that are kept through a reload.
+const TYPED = [...LABELS.keys(), "format", "system"];
+const CHECKED = ["healing", "tint"];
 
 const withPoint = (text) => text.trim().replace(",", "."); // many countries write 0,7
 
@@ -34,26 +43,26 @@ for (const [field, label, defaultValue, min, max, step, hint] of SLIDERS) {
   $("sliders").append(slider);
 }
 
-export function suitDefaults(model) {
-  const suited = model.vocab_size <= MOST_CHARACTERS ? FOR_CHARACTERS : {};
+/** Changes only the settings that the user has left alone. */
+export function suitDefaults(model, viewDefaults) {
+  const suited = { ...(model && hasCharacterVocabulary(model) && FOR_CHARACTERS), ...viewDefaults };
   for (const [field, , usual] of SLIDERS) {
     for (const input of inputs[field]) input.defaultValue = suited[field] ?? usual;
   }
 }
 
 export function changedSettings() {
-  const changed = [...LABELS.keys()].filter((field) => $(field).value !== $(field).defaultValue);
-  const values = Object.fromEntries(changed.map((field) => [field, $(field).value]));
-  return { values, healing: $("healing").checked, tint: $("tint").checked };
+  const changed = TYPED.filter((id) => $(id).value !== $(id).defaultValue);
+  return {
+    values: Object.fromEntries(changed.map((id) => [id, $(id).value])),
+    checks: Object.fromEntries(CHECKED.map((id) => [id, $(id).checked])),
+  };
 }
 
-export function restoreSettings({ values = {}, healing = false, tint = true }) {
-  for (const [field, value] of Object.entries(values)) {
-    $(field).value = value;
-    $(field).oninput?.();
-  }
-  $("healing").checked = healing;
-  $("tint").checked = tint;
+export function restoreSettings({ values = {}, checks = {} }) {
+  for (const [id, value] of Object.entries(values)) $(id).value = value;
+  for (const [id, checked] of Object.entries(checks)) $(id).checked = checked;
+  for (const id of [...Object.keys(values), ...CHECKED]) $(id).dispatchEvent(new Event("input"));
 }
 
 function wholeNumber(field, least) {

@@ -1,22 +1,61 @@
-// Keeps the current step and the settings through a reload, or a visit to another page. Each tab has its own.
+// Keeps every view's steps and the settings through a reload, or a visit to another page. Each tab has its own.
 
-import { Draft } from "./draft.js";
+const KEY = "gpt2-server.views";
 
-const KEY = "gpt2-server.work";
+const withResults = (step, change) => ({
+  ...step,
+  result: step.result && change(step.result),
+  start: step.start && change(step.start),
+});
+const flattened = (step) => withResults(step, (result) => result.flattened());
 
-const revive = (fields) => fields && new Draft(fields.model, fields.prompt, fields);
+// A browser stores about 5 MB, which is 10,000 tokens with their alternatives. The text itself is far smaller.
+// Each of these keeps less of a history than the one before, and the first that fits is used.
+const REDUCTIONS = [
+  ({ steps, index }) => ({ steps, index }),
+  ({ steps, index }) => ({ steps: steps.map((step, place) => (place === index ? step : flattened(step))), index }),
+  ({ steps, index }) => ({ steps: steps.map(flattened), index }),
+  ({ steps, index }) => ({ steps: [flattened(steps[index])], index: 0 }),
+];
 
-export function loadWork() {
-  const { prompt = "", draft = null, start = null, settings = {} } = JSON.parse(sessionStorage.getItem(KEY) ?? "{}");
-  return { step: { prompt, draft: revive(draft), start: revive(start) }, settings };
+/** Steps share most of their tokens, so each token is stored once, and they hold its place in that list. */
+function serialized(views, reduce, preferences) {
+  const places = new Map();
+  function placeOf(token) {
+    if (!places.has(token)) places.set(token, places.size);
+    return places.get(token);
+  }
+  const packed = (result) => ({ ...result, tokens: result.tokens?.map(placeOf) });
+  const histories = {};
+  for (const view of views) {
+    const { steps, index } = reduce(view.history);
+    histories[view.name] = { steps: steps.map((step) => withResults(step, packed)), index };
+  }
+  return JSON.stringify({ histories, tokens: [...places.keys()], preferences });
 }
 
-export function saveWork({ prompt, draft, start }, settings) {
-  try {
-    sessionStorage.setItem(KEY, JSON.stringify({ prompt, draft, start, settings }));
-  } catch {
-    // A browser stores about 5 MB, which is 10,000 tokens with their alternatives. The text itself is far smaller.
-    const flat = { draft: draft?.flattened(), start: start?.flattened() };
-    sessionStorage.setItem(KEY, JSON.stringify({ prompt, ...flat, settings }));
+/** Returns whether the work could be stored. */
+export function saveWork(views, preferences) {
+  return REDUCTIONS.some((reduce) => {
+    try {
+      sessionStorage.setItem(KEY, serialized(views, reduce, preferences));
+      return true;
+    } catch {
+      return false; // over the quota
+    }
+  });
+}
+
+/** Fills the views' histories, and returns the preferences that were saved with them. */
+export function loadWork(views) {
+  const saved = JSON.parse(sessionStorage.getItem(KEY));
+  if (!saved) return {};
+  const tokenAt = (place) => saved.tokens[place];
+  for (const view of views) {
+    const { steps, index } = saved.histories[view.name];
+    const unpacked = (fields) => new view.Result({ ...fields, tokens: fields.tokens?.map(tokenAt) });
+    view.history.steps = steps.map((step) => withResults(step, unpacked));
+    view.history.index = index;
   }
+  return saved.preferences;
 }

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import string
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -7,8 +8,16 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from app.commands.launch import launch
+from model.checkpoints import save_folder
+from model.tokenizers.chat_template import with_template
 from tests.browser.playground import Playground
+from tests.steps import random_network
 from tests.tools import require
+from tests.vocabularies import characters_of
+
+PLAY_CHARACTERS = string.ascii_letters + "\n !$&',-.3:;?"  # those of Tiny Shakespeare
+TEMPLATE = "{% for message in messages %}{{ message.role[0] }}:{{ message.content }}\n{% endfor %}a:"
 
 expect.set_options(timeout=60_000)  # only keeps a failure from hanging
 
@@ -45,6 +54,22 @@ def open_tab(browser):
 @pytest.fixture
 def playground(open_tab, server):
     return open_tab(server.url)
+
+
+@pytest.fixture(scope="package")
+def several(tiny_folder, tmp_path_factory):
+    """A server of quick random models. Only `chatty` has a chat template, and it never ends a reply."""
+    parent = tmp_path_factory.mktemp("several")
+    vocabularies = {
+        "play": characters_of(PLAY_CHARACTERS),
+        "letters": characters_of(string.ascii_lowercase),
+        "chatty": with_template(characters_of(string.ascii_letters + string.punctuation + " \n"), TEMPLATE),
+    }
+    for name, vocabulary in vocabularies.items():
+        network = random_network(vocab_size=vocabulary.size, context=64, width=32, layers=1, heads=2)
+        save_folder(network, vocabulary, parent / name)
+    with launch(str(tiny_folder), *map(str, sorted(parent.iterdir())), "--plain") as launched:
+        yield launched
 
 
 @pytest.fixture(scope="package")

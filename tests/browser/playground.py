@@ -9,6 +9,10 @@ from playwright.sync_api import expect
 
 from tests.tools import require
 
+PHONE = {"width": 390, "height": 720}
+LAPTOP = {"width": 1366, "height": 650}
+SCREENS = [PHONE, LAPTOP]
+
 
 class Tab:
     """A page that records its requests and its errors."""
@@ -48,7 +52,14 @@ class Playground(Tab):
     @property
     def sent(self):
         """The body of the latest /generate."""
-        return [request for request in self.requests if request.url.endswith("/generate")][-1].post_data_json
+        return self.bodies("/generate")[-1]
+
+    @property
+    def messages(self):
+        return self.page.locator(".message p").all_text_contents()
+
+    def bodies(self, path):
+        return [request.post_data_json for request in self.requests if request.url.endswith(path)]
 
     def set(self, **values):
         for id, value in values.items():
@@ -65,6 +76,30 @@ class Playground(Tab):
     def click(self, name):
         self.page.get_by_role("button", name=name, exact=True).click()
         return self.wait()
+
+    def reload(self):
+        self.page.reload()
+        return self.wait()
+
+    def open_view(self, name):
+        link = self.page.get_by_role("link", name=name, exact=True)
+        link.click()
+        expect(link).to_have_attribute("aria-current", "page")
+        return self.wait()
+
+    def pick_model(self, name):
+        self["picker"].select_option(name)
+        return self.wait()
+
+    def score(self, text):
+        self.set(prompt=text)
+        return self.click("Score")
+
+    def say(self, message):
+        self.set(prompt=message)
+        self.press("Enter")
+        self.wait()
+        return self.messages
 
     def generate(self, prompt, **settings):
         """Greedily, unless the settings say otherwise."""
@@ -87,7 +122,7 @@ class Playground(Tab):
         }[language]
         require("curl" if language == "curl" else program)
         self.click(language)
-        expect(self["note"]).to_have_text(f"Copied as {language}.")
+        expect(self["note"]).to_contain_text(f"Copied as {language}.")
         code = self.page.evaluate("navigator.clipboard.readText()")
         result = subprocess.run([program, *arguments], input=code.encode(), env=os.environ | env, capture_output=True)
         assert result.returncode == 0, result.stderr

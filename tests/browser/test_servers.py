@@ -3,12 +3,14 @@
 import json
 import string
 import subprocess
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
 from app.commands.launch import COMMAND, launch
 from model.checkpoints import save_folder
+from tests.browser.playground import SCREENS
 from tests.steps import random_network
 from tests.vocabularies import characters_of
 
@@ -36,9 +38,9 @@ def enter_key(playground, key):
     playground.press("Enter")
 
 
-def small_server(folder, vocabulary):
+def small_server(folder, vocabulary, *flags):
     save_folder(random_network(vocab_size=27, context=16, width=32, layers=1, heads=2), vocabulary, folder)
-    return launch(str(folder), "--plain")
+    return launch(str(folder), "--plain", *flags)
 
 
 def test_the_key_is_asked_for_and_kept(locked):
@@ -52,30 +54,43 @@ def test_the_key_is_asked_for_and_kept(locked):
     expect(locked.tokens).to_have_count(3)
 
 
-def test_a_key_counts_as_soon_as_it_is_typed(locked):
-    locked.page.set_viewport_size({"width": 390, "height": 720})
+@pytest.mark.parametrize("screen", SCREENS)
+def test_a_key_counts_as_soon_as_it_is_typed(locked, screen):
+    locked.page.set_viewport_size(screen)
     enter_key(locked, "sésame")
     expect(locked["problem"]).to_contain_text("ASCII")
     for shown in locked["problem"], locked["key"]:
-        expect(shown).to_be_in_viewport()
+        expect(shown).to_be_in_viewport(ratio=1)
     locked.generate("Hello,", key=KEY)
     expect(locked.tokens).to_have_count(3)
 
 
-def test_another_model_goes_on_from_the_text_and_not_the_ids(playground, keyed_server):
+def test_another_model_goes_on_from_the_text_and_not_the_ids(playground, server, keyed_server):
     text = playground.generate("Hello,")
 
     def forward(route):
-        path = route.request.url.rsplit("/", 1)[1]
-        route.fulfill(
-            response=route.fetch(url=f"{keyed_server.url}/{path}", headers={"Authorization": f"Bearer {KEY}"})
-        )
+        url = route.request.url.replace(server.url, keyed_server.url)
+        route.fulfill(response=route.fetch(url=url, headers={"Authorization": f"Bearer {KEY}"}))
 
     name = playground["model"].text_content()
     playground.page.route("**/*", forward)
     assert playground.click("Continue").startswith(text)
     assert playground.sent["prompt"] == text
     expect(playground["model"]).not_to_have_text(name)
+    expect(playground["note"]).to_contain_text("no longer has gpt2")
+
+
+def test_a_model_retrained_with_another_vocabulary_goes_on_from_the_text(open_tab, tmp_path):
+    with small_server(tmp_path / "model", characters_of(string.ascii_lowercase + " ")) as server:
+        playground = open_tab(server.url)
+        playground["format"].select_option("regex")
+        text = playground.generate("abc", regex="[a-z]+")
+    same_port = f"--port={urlsplit(server.url).port}"
+    with small_server(tmp_path / "again" / "model", characters_of(string.ascii_lowercase + "~"), same_port):
+        playground.reload()
+        expect(playground["note"]).to_contain_text("written by an earlier model")
+        assert playground.click("Continue").startswith(text)
+        assert playground.sent["prompt"] == text
 
 
 @pytest.mark.parametrize("language", ["curl", "Python", "JavaScript"])
@@ -100,6 +115,7 @@ def test_a_character_model_writes_past_its_context(open_tab, tmp_path):
         playground = open_tab(server.url)
         playground.expected_errors = ["400"]
         expect(playground["no_repeat_ngram_size"]).to_have_value("0")
+        expect(playground["examples"]).to_be_hidden()  # each has a capital letter
         first = playground.generate("ab ", max_tokens=10)
         assert "sliding_window" not in playground.sent
         playground.click("Continue")
@@ -108,6 +124,7 @@ def test_a_character_model_writes_past_its_context(open_tab, tmp_path):
         expect(playground["note"]).to_contain_text("context of 16 tokens")
         playground.generate("aB")
         expect(playground["problem"]).to_contain_text("lacks the character 'B'")
+        expect(playground["prompt"]).to_have_attribute("aria-invalid", "true")
         playground.generate("")
         expect(playground["problem"]).to_contain_text("no end-of-text token")
 
@@ -126,7 +143,8 @@ def test_a_model_without_a_tokenizer_reads_and_writes_ids(open_tab, tmp_path):
         playground = open_tab(server.url)
         playground.generate("words")
         expect(playground["problem"]).to_contain_text("must be token ids")
-        expect(playground["examples"]).to_be_hidden()
+        for needs_text in "examples", "score-link", "chat-link":
+            expect(playground[needs_text]).to_be_hidden()
         shown = [int(id) for id in playground.generate("[1, 2 3]").split()]
         assert shown == [1, 2, 3, *json.loads(playground.run_copy("Python")[1])]
         branched = [int(id) for id in playground.branch(token=1, alternative=1).split()]

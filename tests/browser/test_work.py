@@ -3,10 +3,16 @@
 import pytest
 from playwright.sync_api import expect
 
+from tests.browser.playground import SCREENS
 from tests.client import COUNTING
 
 COUNTED = COUNTING + " four, five"
 ENDLESS = {"max_tokens": 30_000, "temperature": 0, "no_repeat_ngram_size": 0, "repetition_penalty": 1}
+FILL_STORAGE = """() => {
+    sessionStorage.setItem("room", "x".repeat(4000));
+    for (let size = 1 << 23; size; size >>= 1) try { sessionStorage.setItem(size, "x".repeat(size)) } catch {}
+    sessionStorage.removeItem("room");
+}"""
 
 
 def test_work_outlives_a_reload_and_a_visit_to_another_page(playground):
@@ -26,18 +32,34 @@ def test_work_outlives_a_reload_and_a_visit_to_another_page(playground):
     assert playground.click("Continue") == COUNTED + ", six,"
 
 
+def test_undo_and_redo_outlive_a_reload(playground):
+    playground.generate(COUNTING)
+    longer = playground.click("Continue")
+    playground.click("Undo")
+    assert playground.reload() == COUNTED
+    assert playground.click("Redo") == longer
+    expect(playground.tokens).to_have_count(6)
+    playground.click("Undo")
+    assert playground.click("Undo") == ""
+
+
 def test_a_text_too_large_to_store_with_its_alternatives_is_still_kept(playground):
     playground.generate(COUNTING, max_tokens=13)
     text = playground.text
-    fill_storage = """() => {
-        sessionStorage.setItem("room", "x".repeat(3000));
-        for (let size = 1 << 23; size; size >>= 1) try { sessionStorage.setItem(size, "x".repeat(size)) } catch {}
-        sessionStorage.removeItem("room");
-    }"""
-    playground.page.evaluate(fill_storage)
+    playground.page.evaluate(FILL_STORAGE)
     playground.page.reload()
     expect(playground["lead"]).to_have_text(text)
     assert playground.click("Continue").startswith(text + ",")
+
+
+def test_the_browser_asks_before_it_drops_work_that_cannot_be_stored(playground):
+    playground.click("Reset")  # it asks only somebody who has used the page
+    playground.page.evaluate(FILL_STORAGE)
+    playground.set(prompt="word " * 2000)
+    with playground.page.expect_event("dialog") as asked:
+        playground.page.close(run_before_unload=True)
+    assert asked.value.type == "beforeunload"
+    asked.value.dismiss()
 
 
 def test_a_replaced_prompt_comes_back(playground):
@@ -83,11 +105,11 @@ def test_a_decimal_comma_is_a_point(playground):
 
 def test_a_double_click_and_a_late_stop_start_nothing(playground):
     playground.set(prompt=COUNTING, max_tokens=3)
-    playground["generate"].dblclick(delay=200)
+    playground["submit"].dblclick(delay=200)
     text = playground.wait()
     playground["stop"].click(force=True)
     assert playground.wait() == text
-    assert sum(request.url.endswith("/generate") for request in playground.requests) == 1
+    assert len(playground.bodies("/generate")) == 1
 
 
 @pytest.mark.parametrize("prompt", ["Dear Ann", "The answer is 4"])
@@ -118,22 +140,33 @@ def test_escape_closes_the_alternatives_before_it_stops(playground):
     expect(playground["note"]).to_contain_text("Stopped.")
 
 
-def test_a_long_prompt_on_a_phone_leaves_stop_the_notice_and_the_new_text_in_view(open_tab, server):
-    phone = open_tab(server.url, viewport={"width": 390, "height": 720})
-    phone.set(prompt=" a" * 1430, **ENDLESS)
-    phone.press("Control+Enter")
-    expect(phone["note"]).to_contain_text("context of 1024 tokens")
-    for shown in phone["stop"], phone["note"]:
+@pytest.mark.parametrize("screen", SCREENS)
+def test_a_long_prompt_leaves_stop_the_notice_and_the_new_text_in_view(open_tab, server, screen):
+    tab = open_tab(server.url, viewport=screen)
+    tab.set(prompt=" a" * 1430, **ENDLESS)
+    tab.press("Control+Enter")
+    expect(tab["note"]).to_contain_text("context of 1024 tokens")
+    for shown in tab["stop"], tab["note"]:
         expect(shown).to_be_in_viewport()
-    phone.click("Stop")
-    expect(phone["note"]).to_contain_text("context of 1024 tokens")
-    expect(phone.tokens.last).to_be_in_viewport()
+    tab.click("Stop")
+    expect(tab["note"]).to_contain_text("context of 1024 tokens")
+    expect(tab.tokens.last).to_be_in_viewport()
 
-    phone["tint"].focus()
-    phone.press("Tab")
-    expect(phone.page.locator(".token.current")).to_be_in_viewport()
-    panel = phone["alternatives"].bounding_box()
-    assert panel["y"] + panel["height"] <= phone["continue"].bounding_box()["y"]
+    tab["stop"].focus()
+    tab.press("Tab")
+    expect(tab.page.locator(".token.current")).to_be_in_viewport()
+    panel = tab["alternatives"].bounding_box()
+    assert panel["y"] + panel["height"] <= tab["continue"].bounding_box()["y"]
+
+
+def test_a_text_that_nears_the_contexts_end_slides_before_the_last_positions(playground):
+    """distilgpt2 nearly always ends a text there, in the middle of a sentence."""
+    playground.generate(" a" * 1013, max_tokens=3)
+    assert "sliding_window" not in playground.sent
+    expect(playground["note"]).to_be_empty()
+    playground.click("Continue")
+    assert playground.sent["sliding_window"]
+    expect(playground["note"]).to_contain_text("reads only its last 512 to 1016")
 
 
 def test_a_stalled_server_is_mentioned(playground):
@@ -158,3 +191,6 @@ def test_a_flood_of_tokens_is_laid_out_by_the_frame_and_not_by_the_token(playgro
     assert playground.generate(COUNTING) == COUNTING + " four" * 5000
     counts = {metric["name"]: metric["value"] for metric in devtools.send("Performance.getMetrics")["metrics"]}
     assert 0 < counts["LayoutCount"] < 500
+    expect(playground.page.locator(".block")).to_have_count(5)  # only the last is laid out again
+    select_all = "output => (getSelection().selectAllChildren(output), String(getSelection()))"
+    assert playground["output"].evaluate(select_all) == playground.text

@@ -27,8 +27,11 @@ def assert_exact(http, playground):
 def test_generate_continue_undo_and_edit(playground, http):
     expect(playground["prompt"]).to_be_focused()
     expect(playground["model"]).to_contain_text("gpt2")
+    playground.wait()
+    for not_needed in "picker", "chat-link", "key":
+        expect(playground[not_needed]).to_be_hidden()
     assert playground.generate(COUNTING) == COUNTING + " four, five"
-    assert playground.tokens.all_text_contents() == [" four", ",", " five"]
+    assert playground.tokens.all_text_contents() == ["four", ",", "five"]
     expect(playground["first-token"]).to_have_text(re.compile(r"^\d+ ms$"))
     expect(playground["count"]).to_have_text("6 + 3")
 
@@ -92,14 +95,14 @@ def test_tints_and_alternatives_are_the_models_and_a_click_branches(playground, 
 
 def test_the_keyboard_alone_can_branch(playground):
     playground.generate(COUNTING)
-    playground["tint"].focus()
+    playground["stop"].focus()
     playground.press("Tab", "End", "ArrowLeft", "ArrowLeft", "ArrowRight")
     expect(playground.page.locator(".token.current")).to_have_text(",")
     playground.press("ArrowDown", "ArrowDown")
     picked = playground.alternatives.nth(1).locator("span").text_content().replace("·", " ")
     playground.press("Enter")
     playground.wait()
-    assert playground.tokens.all_text_contents()[:2] == [" four", picked]
+    assert playground.tokens.all_text_contents()[:2] == ["four", picked.removeprefix(" ")]
     expect(playground["output"]).to_be_focused()
     playground.press("Home", "Tab")
     expect(playground["continue"]).to_be_focused()

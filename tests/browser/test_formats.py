@@ -1,0 +1,75 @@
+"""Writing to a pattern or a JSON schema."""
+
+import json
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.playground import SCREENS
+from tests.client import COUNTING
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"age": {"type": "integer", "minimum": 1, "maximum": 99}, "pet": {"enum": [None, True]}},
+    "required": ["age", "pet"],
+    "additionalProperties": False,
+}
+
+
+def test_a_pattern_holds_for_generate_and_its_retry_and_is_kept(playground):
+    playground["format"].select_option("regex")
+    playground["healing"].check()  # the server refuses it beside a pattern
+    assert playground.generate("One, two, three", regex=" (nine|ten)!", max_tokens=9).endswith("!")
+    expect(playground["note"]).to_have_text("The text fits the pattern.")
+    playground.click("Reset")
+    playground.reload()
+    expect(playground["regex"]).to_be_visible()
+    assert re.fullmatch("One, two, three (nine|ten)!", playground.click("Retry"))
+
+    playground.set(max_tokens=2)
+    playground.click("Continue")
+    assert "regex" not in playground.sent
+    assert 50256 not in playground.sent["prompt"]
+    expect(playground["note"]).to_contain_text("do not keep to the format")
+
+
+def test_a_schema_gives_json_and_says_when_that_was_cut_short(playground):
+    playground["format"].select_option("json_schema")
+    playground.generate("Ann: ", json_schema=json.dumps(SCHEMA), max_tokens=2)
+    expect(playground["note"]).to_contain_text("raise Length")
+    playground.set(max_tokens=30)
+    written = playground.click("Retry").removeprefix("Ann: ")
+    assert list(json.loads(written)) == ["age", "pet"]
+    assert playground.run_copy("Python")[1] == written
+
+
+def test_a_model_with_no_end_token_keeps_the_last_character_of_a_match(open_tab, several):
+    playground = open_tab(several.url)
+    playground.pick_model("letters")
+    playground["format"].select_option("regex")
+    assert playground.generate("a", regex="xyz", max_tokens=9) == "axyz"
+    playground.click("Edit")
+    expect(playground["prompt"]).to_have_value("axyz")
+
+
+@pytest.mark.parametrize("screen", SCREENS)
+def test_a_bad_format_is_marked_in_sight_and_the_text_is_kept(open_tab, server, screen):
+    playground = open_tab(server.url, viewport=screen)
+    playground.expected_errors = ["400"]
+    text = playground.generate(COUNTING)
+    for field, value, message in [
+        ("regex", "", "The pattern is empty"),
+        ("regex", "(a", "The pattern is not valid: .*unclosed group"),
+        ("json_schema", "{type: 1}", "The schema is not JSON"),
+        ("json_schema", "[]", "The schema must be a JSON object"),
+        ("json_schema", '{"type": "strng"}', "The schema is not valid: .*strng"),
+    ]:
+        playground["format"].select_option(field)
+        assert playground.generate("Another prompt", **{field: value}) == text
+        expect(playground["problem"]).to_have_text(re.compile(message))
+        expect(playground[field]).to_have_attribute("aria-invalid", "true")
+        for shown in playground["problem"], playground[field]:
+            expect(shown).to_be_in_viewport(ratio=0.99)
+    playground["format"].select_option("Any text")
+    expect(playground["problem"]).to_be_hidden()
