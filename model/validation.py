@@ -62,9 +62,10 @@ def _explain(error: ValidationError, *outer_names: str) -> ParameterError:
 
 
 def checked(name: str, value: Any, kind: Any) -> Any:
-    """One argument of a public function. A number of NumPy or PyTorch comes back as Python's."""
+    """One argument of a public function. NumPy's and PyTorch's numbers become Python's. Text is never parsed."""
+    plain = value.tolist() if hasattr(value, "tolist") else value
     try:
-        return _adapter_for(kind).validate_python(value.tolist() if hasattr(value, "tolist") else value, strict=True)
+        return _adapter_for(kind).validate_python(plain, strict=isinstance(plain, str | bytes))
     except ValidationError as error:
         raise _explain(error, name) from None
 

@@ -76,6 +76,7 @@ def test_any_length_up_to_the_context():
         (lambda: Config(layers=2.5), "`layers` is not valid: .* integer"),
         (lambda: Config(bias="no"), "`bias` is not valid: .* boolean"),
         (lambda: Config(eps=-1), "`eps`"),
+        (lambda: Config(eps=float("nan")), "`eps`"),
         (lambda: model.build({"layers": 2}), "model.Config or a size"),
         (lambda: model.GPT("gpt2"), "must be a model.Config"),
         (lambda: model.load(None), "name or path"),
@@ -93,8 +94,8 @@ def test_a_wrong_call_is_explained(call, cause):
 
 
 def test_numbers_of_numpy_and_pytorch_are_taken_as_python_s():
-    config = Config(width=np.int64(32), heads=torch.tensor(2), dropout=np.float32(0.5))
-    assert Config.from_json(config.to_json()) == Config(width=32, heads=2, dropout=0.5)
+    config = Config(width=np.int64(32), heads=torch.tensor(2), dropout=np.float32(0.5), bias=0)
+    assert Config.from_json(config.to_json()) == Config(width=32, heads=2, dropout=0.5, bias=False)
 
 
 @pytest.mark.parametrize(
