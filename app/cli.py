@@ -42,6 +42,21 @@ cli = typer.Typer(
 )
 
 
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        print("gpt2-server", version("gpt2-server"))
+        raise typer.Exit
+
+
+@cli.callback()
+def _common_flags(
+    version: Annotated[bool, Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    """The flags that come before a command."""
+
+
 def _parameters_of(kind: type) -> list[inspect.Parameter]:
     if issubclass(kind, Validated):
         return list(parameters_of(kind))
@@ -122,7 +137,7 @@ def score(
     ] = None,
     context_column: Annotated[str | None, Option(help="The field that holds each text's context.")] = None,
 ) -> None:
-    """Give the log-probability of each text of a file, or of its words or tokens."""
+    """Give the log-probabilities of a file's texts, words or tokens."""
     from app.jobs.run import run_job
     from app.jobs.scores import ScoreJob
 
@@ -178,7 +193,7 @@ def bench(settings: BenchSettings) -> None:
 
 @command
 def tune(sizes: Annotated[list[str] | None, Argument(help="Such as gpt2-xl.", show_default="gpt2")] = None) -> None:
-    """Find the fastest kernel tilings for this CUDA card, and save them for `serve`."""
+    """Find and save the fastest kernel tilings for this CUDA card."""
     from model.backends.devices import device_problem
 
     if problem := device_problem("cuda"):

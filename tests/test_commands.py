@@ -47,6 +47,10 @@ def test_a_flag_that_means_something_else_to_train_has_its_own_variable(command,
     assert (value_in("train"), float(value_in(command))) == (128, 7)
 
 
+def test_the_version_is_that_of_the_server(run, http):
+    assert run("--version") == f"gpt2-server {http.get('/info').json()['version']}\n"
+
+
 def test_generate_gives_the_servers_text(run, http):
     expected = post(http, "/generate", prompt=COUNTING, seed=4, max_tokens=12, top_p=0.9)["text"]
     assert run("generate", COUNTING, "--seed=4", "--max-tokens=12", "--top-p=0.9") == COUNTING + expected + "\n"
@@ -68,8 +72,10 @@ def test_check_holds_the_real_model_to_its_bound(run):
 
 def test_perplexity_is_that_of_the_plain_network(run, tmp_path, tiny_folder):
     (tmp_path / "text.txt").write_bytes(b"\xef\xbb\xbf" + b" a b c\r\n" * 400)
-    ids, network = torch.tensor([[257, 275, 269, 198] * 400]), model.load(tiny_folder).requires_grad_(False)
-    first, second = network(ids[:, :1023])[0], network(ids[:, 600:-1])[0, 423:]
+    ids = torch.tensor([[257, 275, 269, 198] * 400])
+    network = model.load(tiny_folder).requires_grad_(False)
+    first = network(ids[:, :1023])[0]
+    second = network(ids[:, 600:-1])[0, 423:]
     loss = torch.nn.functional.cross_entropy(torch.cat([first, second]), ids[0, 1:])
     result = json.loads(run("perplexity", "text.txt", "--model", tiny_folder, "--stride=600", "--json"))
     assert (result["tokens"], result["scored_tokens"]) == (1600, 1599)

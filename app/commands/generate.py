@@ -14,7 +14,8 @@ def generate(settings: ModelSettings, config: EngineConfig, prompt: str, params:
     if params.logprobs is not None and not as_json:
         raise UserError("`logprobs` are printed only with `json`.")
     samples = params.samples
-    max_batch = min(samples, config.step_tokens or DEFAULT_SIZES["cpu"].max_batch)  # a small engine starts sooner
+    sequences = max(samples, params.num_beams)
+    max_batch = min(sequences, config.step_tokens or DEFAULT_SIZES["cpu"].max_batch)  # a small engine starts sooner
     config = config.model_copy(update={"max_batch": config.max_batch or max_batch})
     with LLM(**vars(settings), **config.given()) as llm:
         if as_json:
