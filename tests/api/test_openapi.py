@@ -18,6 +18,7 @@ from model.tokenizers.vocabulary import Vocabulary
 from tests.scoring.small import TOKENIZER, small_network
 from tests.scoring.test_pooling import save_classifier
 from tests.steps import random_network
+from tests.training.test_example_files import chat
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
 CHAT = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 3}
@@ -148,6 +149,7 @@ def test_with_several_models_each_example_names_one_that_suits_it(several):
         ("/v1/completions", {"prompt": ["a", "bc"], "max_tokens": 3, "logprobs": 2, "echo": True}),
         ("/v1/completions", {"max_tokens": 3, "stream_options": {"include_usage": True}}),
         ("/v1/chat/completions", CHAT | {"logprobs": True, "top_logprobs": 2}),
+        ("/v1/chat/completions", CHAT | {"messages": chat(*["hello"] * 9), "truncation": "auto"}),
         ("/v1/chat/completions", CHAT | {"stream_options": {"continuous_usage_stats": True}}),
     ],
 )
