@@ -52,12 +52,13 @@ class Documented:
         self.http = http
         self.document = http.get("/openapi.json").json()
 
-    def call(self, path, body=None, status=200, **options):
+    def call(self, path, body=None, statuses=(200,), **options):
         """Returns the reply, or the events of a stream."""
         method = "get" if body is None else "post"
         url = options.pop("url", path)
         response = self.http.request(method, url, json=body, **options)
-        assert response.status_code == status, response.text
+        status = response.status_code
+        assert status in statuses, response.text
         responses = self.document["paths"][path][method]["responses"]
         media_type = response.headers["content-type"].partition(";")[0]
         schema = (responses.get(str(status)) or responses[f"{status // 100}XX"])["content"][media_type]["schema"]
@@ -179,18 +180,18 @@ def test_other_replies_fit_their_schemas(several, path, body):
 
 
 def test_errors_fit_their_schemas(several):
-    several.call("/generate", {"prompt": 1}, status=400)
-    several.call("/generate", {"inputs": 1}, status=422)
-    several.call("/generate_stream", {}, status=422)
-    several.call("/v1/completions", {"model": "other"}, status=404)
-    several.call("/info", params={"model": "other"}, status=404)
-    several.call("/score", {"text": "a!b"}, status=500)
+    several.call("/generate", {"prompt": 1}, statuses=[400])
+    several.call("/generate", {"inputs": 1}, statuses=[422])
+    several.call("/generate_stream", {}, statuses=[422])
+    several.call("/v1/completions", {"model": "other"}, statuses=[404])
+    several.call("/info", params={"model": "other"}, statuses=[404])
+    several.call("/score", {"text": "a!b"}, statuses=[500])
     for path in ("/", "/metrics", "/v1/models"):
-        several.call(path, headers={"host": "other.example"}, status=403)
+        several.call(path, headers={"host": "other.example"}, statuses=[403])
     overflow = {"logit_bias": {TOKENIZER.encode("!")[0]: 100}}
     for path, body in (("/generate", {"prompt": "a"} | overflow), ("/", {"inputs": "a", "parameters": overflow})):
-        response = several.http.post(path, json=body | {"stream": True})  # the error may come before the first event
-        assert "error" in several.call(path, body | {"stream": True}, response.status_code)[-1]
+        # It is the stream's last event, unless it overtakes the first.
+        assert "error" in several.call(path, body | {"stream": True}, statuses=[200, 500])[-1]
 
 
 def test_no_reply_has_the_name_of_a_body():
