@@ -49,7 +49,9 @@ function place() {
   const { offsetWidth: width, offsetHeight: height } = panel;
   const area = output.getBoundingClientRect();
   if (token.bottom < area.top || token.top > area.bottom) return closeAlternatives(); // it has scrolled out of sight
-  const floor = Math.min(innerHeight, $("actions").getBoundingClientRect().top) - MARGIN; // it never covers a button
+  // It never covers a button, or a click that was meant for that would branch.
+  const floor = Math.min(innerHeight, $("actions").getBoundingClientRect().top) - MARGIN;
+  const stop = $("stop").getBoundingClientRect();
   let left = token.left - MARGIN;
   let top = token.bottom;
   if (top + height > floor) top = token.top - height;
@@ -57,7 +59,8 @@ function place() {
     top = floor - height;
     left = token.right + width < area.right ? token.right : token.left - width;
   }
-  panel.style.left = `${Math.max(MARGIN, Math.min(left, area.right - width))}px`;
+  const right = top < stop.bottom ? stop.left : area.right;
+  panel.style.left = `${Math.max(MARGIN, Math.min(left, right - width))}px`;
   panel.style.top = `${top}px`;
 }
 

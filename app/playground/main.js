@@ -56,7 +56,6 @@ $("picker").onchange = () => {
 $("tint").oninput = () => $("output").classList.toggle("untinted", !$("tint").checked);
 $("format").onchange = clearProblem;
 $("settings").onreset = clearProblem;
-$("settings").onsubmit = (event) => event.preventDefault();
 $("key").oninput = () => apiKey.set($("key").value);
 $("key-form").onsubmit = (event) => {
   event.preventDefault();

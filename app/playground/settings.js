@@ -8,7 +8,7 @@ import { hasCharacterVocabulary } from "./models.js";
 const SLIDERS = [
   // field, label, default, least, most, step, hint
   ["max_tokens", "Length", 100, 1, 1000, 1, "The most tokens to write at a time."],
-  ["temperature", "Temperature", 0.8, 0, 2, 0.05, "Higher is bolder. 0 takes the likeliest token."],
+  ["temperature", "Temperature", 0.8, 0, 2, 0.05, "Higher is bolder. 0 takes the likeliest."],
   ["top_k", "Top-k", 40, 0, 200, 1, "Only this many likeliest tokens. 0 is off."],
   ["top_p", "Top-p", 0.95, 0, 1, 0.01, "Only this much of the probability. 1 is off."],
   ["min_p", "Min-p", 0, 0, 1, 0.01, "No token below this share of the best."],

@@ -66,7 +66,7 @@ export class ScoreView extends View {
     const isLong = tokenCount >= context; // the token before them has no score
     return [
       text !== this.history.current.prompt && "These scores are for the text before you changed it.",
-      !tokens.length && "The tints were too large to keep through the reload. Score brings them back.",
+      !tokens.length && "The tints were too large to keep through the reload.",
       isLong && `The text outgrows the context of ${context} tokens, so it was read in overlapping parts.`,
     ];
   }

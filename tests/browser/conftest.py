@@ -12,6 +12,7 @@ from app.commands.launch import launch
 from model.checkpoints import save_folder
 from model.tokenizers.chat_template import with_template
 from tests.browser.playground import Playground
+from tests.scoring.test_pooling import save_classifier
 from tests.steps import random_network
 from tests.tools import require
 from tests.vocabularies import characters_of
@@ -68,6 +69,7 @@ def several(tiny_folder, tmp_path_factory):
     for name, vocabulary in vocabularies.items():
         network = random_network(vocab_size=vocabulary.size, context=64, width=32, layers=1, heads=2)
         save_folder(network, vocabulary, parent / name)
+    save_classifier(parent / "sentiment")
     with launch(str(tiny_folder), *map(str, sorted(parent.iterdir())), "--plain") as launched:
         yield launched
 

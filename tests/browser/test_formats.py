@@ -53,6 +53,16 @@ def test_a_model_with_no_end_token_keeps_the_last_character_of_a_match(open_tab,
     expect(playground["prompt"]).to_have_value("axyz")
 
 
+def test_a_pattern_with_a_character_that_the_model_lacks_is_marked(open_tab, several):
+    playground = open_tab(several.url)
+    playground.expected_errors = ["400"]
+    playground.pick_model("letters")
+    playground["format"].select_option("regex")
+    assert playground.generate("a", regex="X") == ""
+    expect(playground["problem"]).to_contain_text("needs a character that the model lacks")
+    expect(playground["regex"]).to_have_attribute("aria-invalid", "true")
+
+
 @pytest.mark.parametrize("screen", SCREENS)
 def test_a_bad_format_is_marked_in_sight_and_the_text_is_kept(open_tab, server, screen):
     playground = open_tab(server.url, viewport=screen)
@@ -60,7 +70,7 @@ def test_a_bad_format_is_marked_in_sight_and_the_text_is_kept(open_tab, server, 
     text = playground.generate(COUNTING)
     for field, value, message in [
         ("regex", "", "The pattern is empty"),
-        ("regex", "(a", "The pattern is not valid: .*unclosed group"),
+        ("regex", "(a", "^The pattern is not valid: unclosed group.$"),
         ("json_schema", "{type: 1}", "The schema is not JSON"),
         ("json_schema", "[]", "The schema must be a JSON object"),
         ("json_schema", '{"type": "strng"}', "The schema is not valid: .*strng"),

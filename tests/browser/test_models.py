@@ -11,7 +11,7 @@ def playground(open_tab, several):
 
 
 def test_everything_follows_the_picker_and_a_reload_keeps_it(playground):
-    expect(playground["picker"].locator("option")).to_have_text(["tiny", "chatty", "letters", "play"])
+    expect(playground["picker"].locator("option")).to_have_text(["tiny", "chatty", "letters", "play", "sentiment"])
     expect(playground["model"]).to_contain_text("1024 tokens")
     expect(playground["chat-link"]).to_be_hidden()
     playground.set(top_k=7)
@@ -40,6 +40,12 @@ def test_another_model_reads_the_text_and_not_the_ids(playground, action):
     assert after.startswith(playground.sent["prompt"])
     assert len(playground.sent["prompt"]) == {"Continue": 6, "Retry": 3, "branch": 5}[action]
     assert playground.click("Undo") == text
+
+
+def test_a_classifier_is_explained(playground):
+    playground.pick_model("sentiment")
+    expect(playground["note"]).to_contain_text("sentiment is a classifier")
+    expect(playground["score-link"]).to_be_hidden()
 
 
 def test_a_character_model_is_offered_the_examples_that_it_can_read(playground):
