@@ -70,7 +70,7 @@ def several(tiny_folder, tmp_path_factory):
         network = random_network(vocab_size=vocabulary.size, context=64, width=32, layers=1, heads=2)
         save_folder(network, vocabulary, parent / name)
     save_classifier(parent / "sentiment")
-    with launch(str(tiny_folder), *map(str, sorted(parent.iterdir())), "--plain") as launched:
+    with launch(str(tiny_folder), *map(str, sorted(parent.iterdir())), "--plain", "--threads=1") as launched:
         yield launched
 
 
