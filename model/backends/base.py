@@ -52,8 +52,11 @@ class Backend(ABC):
         The next `forward` or `draw` may overwrite them. After NOT_FINITE, the slot's LAST_DRAWN is some valid id.
         """
 
-    def forward_and_draw(self, step: Step) -> Tensor:
-        """Both calls in one, for a step that has draws and whose logits nobody reads or changes."""
+    def forward_and_draw(self, step: Step) -> Tensor | Ints:
+        """Both calls in one, for a step that has draws and whose logits nobody reads or changes.
+
+        Tokens that are on the host already may come as an array, which is the caller's to keep.
+        """
         self.forward(step)
         return self.draw(step)
 

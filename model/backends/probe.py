@@ -102,16 +102,16 @@ def _check_logprobs(backend: Backend, logits: Tensor) -> None:
         raise UserError("The log-probabilities do not follow from the logits.")
 
 
-def _check_draw(drawn: Tensor, logits: Tensor) -> None:
+def _check_draw(drawn: Tensor | Ints, logits: Tensor) -> None:
     token = int(drawn[0])
     if not (0 <= token < len(logits) and logits[token] == logits.max()):
         raise UserError("The sampler misses the likeliest token.")
-    drawn.fill_(NOT_FINITE)  # so that it cannot pass for the next draw
+    drawn[:] = NOT_FINITE  # so that it cannot pass for the next draw
 
 
 def _check_last_drawn(backend: Backend, first_token: int, context: int) -> None:
     """The second step is queued before the host has seen the first one's token, as the engine does it."""
-    drawn = backend.forward_and_draw(lone_step([first_token], 0, context)).clone()
+    drawn = torch.as_tensor(backend.forward_and_draw(lone_step([first_token], 0, context))).clone()
     fed_back = backend.forward(lone_step([LAST_DRAWN], 1, context)).clone()
     expected = backend.forward(lone_step([int(drawn)], 1, context))
     if not torch.allclose(fed_back, expected, rtol=0, atol=0, equal_nan=True):

@@ -164,6 +164,7 @@ class Engine:
         logprobs = None
         measures = None
         candidates = []
+        drawn: torch.Tensor | Ints
         if step.draws and not self.slots.needs_logits:
             drawn = self.backend.forward_and_draw(step)
         else:
@@ -183,7 +184,7 @@ class Engine:
             drawn = self.backend.draw(step) if step.draws else logits.new_empty(0, dtype=torch.int32)
             if logprobs:
                 logprobs.complete(drawn, staging)
-        on_host = staging.download(drawn)
+        on_host = drawn if isinstance(drawn, np.ndarray) else staging.download(drawn)
         staging.mark()
         return PendingStep(plan, on_host, logprobs, measures, candidates, staging)
 

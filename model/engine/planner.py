@@ -145,7 +145,7 @@ class Planner:
             ends_text = self.is_end[drawn] & table.heeds_eos[plan.slots]
             accept_guesses(table, plan.step, drawn, ends_text, counting)
         endings: list[tuple[Sequence, Ending]] = []
-        if broken_picks or NOT_FINITE in drawn:
+        if broken_picks or NOT_FINITE in drawn.tolist():
             endings += self._fail(plan, [*broken_picks, *np.flatnonzero(drawn == NOT_FINITE)], counting)
 
         picks = counting.nonzero()[0]

@@ -6,6 +6,7 @@ python -m tests.cpu.assembly aarch64-linux-gnu neoverse-n1 +dotprod
 import json
 import re
 import sys
+from functools import partial
 
 from llvmlite import binding, ir
 
@@ -17,7 +18,7 @@ def inner_loop(machine, emit):
     """The first loop in the assembly of `emit(builder, tile)`."""
     from model.backends.cpu.tiles import Tile
 
-    pointers = {"out": F32, "x": I8, "x_scales": F32, "x_excess": I32, "weights": I8, "scales": I8, "ahead": I8}
+    pointers = {"out": F32, "x": I8, "x_scales": F32, "x_excess": I32, "block": I8, "unpacked": I8, "ahead": I8}
     kinds = [pointers[name].as_pointer() if name in pointers else I64 for name in Tile._fields]
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), kinds), "tile")
     builder = ir.IRBuilder(function.append_basic_block())
@@ -37,14 +38,9 @@ def inner_loops(triple, cpu, features):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple(triple).create_target_machine(cpu, features, opt=3)
-    loops = {
-        f"int{bits}": inner_loop(machine, lambda b, tile, bits=bits: tiles.emit_tile(b, tile, tiles.TILE_ROWS, bits))
-        for bits in (16, 12, 8)
-    }
-    if tiles.WINOGRAD:
-        emit = tiles.multiply_winograd.__wrapped__.__wrapped__
-        loops["winograd"] = inner_loop(machine, lambda b, tile: emit(b, tile, tile.weights))
-    return loops
+    forms = {f"int{bits}": tiles.Form(tiles.tallest_tile(bits), bits, is_first=True) for bits in (16, 12, 8)}
+    forms["int12, later tiles"] = forms["int12"]._replace(is_first=False)
+    return {name: inner_loop(machine, partial(tiles.emit_tile, form=form)) for name, form in forms.items()}
 
 
 if __name__ == "__main__":

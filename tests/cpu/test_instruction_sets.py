@@ -61,7 +61,7 @@ def test_other_machines_get_their_own_instructions(target, name):
 @pytest.mark.parametrize(
     ("target", "expected"),
     [
-        ("x86_64 znver5 +avx512bw,+avx512vnni", {"int8": {"vpdpbusd": 24}, "winograd": {"vpdpwssd": 80}}),
+        ("x86_64 znver5 +avx512bw,+avx512vnni", {"int8": {"vpdpbusd": 24}, "int12": {"vpdpwssd": 80}}),
         ("x86_64 skylake-avx512 +avx512bw", {"int12": {"vpmaddwd": 24}}),
         ("aarch64 neoverse-n1 +dotprod", {"int8": {"sdot": 24}, "int12": {"smlal": 12, "smlal2": 12}}),
         ("aarch64 cortex-a72 +neon", {"int8": {"smlal": 12, "smlal2": 12}}),

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from model.backends.cpu.backend import CpuBackend
+from model.backends.cpu.quantise import random_signs
 from model.backends.plain import PlainBackend
 from model.backends.probe import mean_kl
 from model.backends.step import NOT_FINITE, Capacity, pages_for
@@ -143,6 +144,23 @@ def test_the_largest_sums_do_not_overflow(weights):
 
 
 @pytest.mark.parametrize("weights", FORMATS)
+def test_the_highest_peaks_do_not_overflow(weights):
+    """These weights and activations rotate into one peak a block, at the places that Winograd's product adds up."""
+    network = random_network(**SMALL | {"width": 256, "layers": 1, "tied_head": False, "vocab_size": 204})
+    flat = torch.from_numpy(random_signs(256))
+    peak_at_2 = flat * torch.tensor([1.0, 1.0, -1.0, -1.0]).repeat(64)
+    network.ln_f.bias[:] = 0
+    network.wte.weight[:] = 1000 * torch.tensor([1.0, -1.0]).repeat(128)
+    network.ln_f.weight[:] = flat * torch.tensor([1.0, -1.0]).repeat(128)
+    network.lm_head.weight[:] = torch.outer(torch.tensor([1.0, -1.0, -1.0]).repeat(68), peak_at_2)
+    backend = CpuBackend(network, Capacity(1, 16, 16, 5, 204), 1, weights)
+    table = page_table(1, 70)
+    together = backend.forward(step(table, (0, 0, range(4)))).clone()
+    assert torch.equal(together[:1], backend.forward(step(table, (0, 0, [0]))))
+    torch.testing.assert_close(together, network(torch.arange(4)[None])[0], atol=0.5, rtol=0)
+
+
+@pytest.mark.parametrize("weights", FORMATS)
 def test_even_attention_to_equal_values_over_a_long_context_does_not_overflow(weights):
     network = random_network(**SMALL | {"context": 2048, "layers": 1})
     network.wpe.weight[:] = 0
@@ -183,6 +201,20 @@ def later():
 threading.Thread(target=later).start()
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "70\n"
+
+
+def test_every_fp16_value_in_the_embedding_is_read_exactly():
+    network = random_network(**SMALL | {"vocab_size": 512, "tied_head": False})
+    halves = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).view(512, 128).float()
+    network.wte.weight[:] = halves
+    network.wpe.weight[:] = 0
+    backend = CpuBackend(network, Capacity(8, 512, 1, 40, 512), 2)
+    backend.forward_phases = backend.forward_phases[:1]
+    every_token = step(page_table(8, 70), *((slot, 0, range(64 * slot, 64 * slot + 64)) for slot in range(8)), picks=[])
+    backend.forward(every_token)
+    found = backend.residuals(every_token)
+    assert torch.equal(found[~halves.isnan()], halves[~halves.isnan()])
+    assert found[halves.isnan()].isinf().all()
 
 
 def test_padding_rows_are_left_out():

@@ -18,7 +18,7 @@ from model.backends.cpu.cache import (
 )
 from model.backends.cpu.formats import CACHE_LINE, SCALES_BYTES, CacheLayout
 from model.backends.cpu.jit import inlined, kernel
-from model.backends.cpu.rounding import hadamard_size, largest_integer, rotate, rotate_and_scale
+from model.backends.cpu.rounding import hadamard_size, limits, rotate, rotate_and_scale
 from model.backends.cpu.simd import (
     LOG2_E,
     Pointer,
@@ -65,7 +65,7 @@ def divide_scratch(floats: Pointer, head_width: int) -> Scratch:
     return Scratch(floats, at(floats, STRIDE), at(floats, STRIDE + size), at(floats, STRIDE + 2 * size))
 
 
-class Pages(NamedTuple):
+class HeadPages(NamedTuple):
     """The keys or the values of a task's first head, in each of its sequence's pages."""
 
     start: Any  # where they are in the cache's first page
@@ -75,12 +75,12 @@ class Pages(NamedTuple):
 
 
 @kernel
-def page_at(pages: Pages, index: int) -> Pointer:
+def page_at(pages: HeadPages, index: int) -> Pointer:
     return at(pages.start, pages.table[index] * pages.page_bytes)
 
 
 @kernel
-def softmax(scores: Pointer, factor: float, length: int, scales: Pages, value_limit: int) -> float:
+def softmax(scores: Pointer, factor: float, length: int, scales: HeadPages, value_limit: int) -> float:
     """Turns a query's integer scores into int16 probabilities, times the values' scales. Returns their own scale.
 
     Tokens from `length` on get zero, whatever their scales hold, NaN included.
@@ -119,8 +119,8 @@ class Task(NamedTuple):
     length: Any  # the tokens that the first row sees
     activations: Any  # the first row's query in the first head
     row_stride: Any
-    keys: Pages
-    values: Pages
+    keys: HeadPages
+    values: HeadPages
 
 
 @kernel
@@ -129,7 +129,7 @@ def round_queries(task: Task, scratch: Scratch, width: int, attention_scale: flo
         for row in range(task.rows):
             column = head * task.tile_height + row
             query = at(task.activations, row * task.row_stride + head * width)
-            scale = rotate_and_scale(query, width, largest_integer(16))
+            scale = rotate_and_scale(query, width, limits(16))
             scratch.factors[column] = scale * attention_scale * LOG2_E / hadamard_size(width)
             for i in range(width // 16):
                 store_int16(scratch.queries, i * STRIDE + 16 * column, load(query, 16 * i) * (1 / scale))
@@ -200,9 +200,9 @@ def compute(task: Task, layout: CacheLayout, attention_scale: float, floats: Poi
     scratch = divide_scratch(floats, layout.head_width)
     round_queries(task, scratch, layout.head_width, attention_scale)
     multiply_keys(task, scratch, layout)
-    limit = largest_integer(layout.value_bits)
+    limit = limits(layout.value_bits).peak
     for head in range(task.heads):
-        scales = Pages(at(task.keys.start, head * layout.key_bytes), *task.keys[1:])
+        scales = HeadPages(at(task.keys.start, head * layout.key_bytes), *task.keys[1:])
         for row in range(task.rows):
             column = head * task.tile_height + row
             scores = at(scratch.scores, 16 * column)
@@ -237,7 +237,7 @@ def attend(buffers: Buffers, batch: Batch, phase: Phase, rows: Rows, number: int
         length=position + 1,
         activations=at(buffers.activations, first_row * row_stride + first_head * layout.head_width),
         row_stride=row_stride,
-        keys=Pages(keys, table, layout.page_bytes, page_count),
-        values=Pages(values, table, layout.page_bytes, page_count),
+        keys=HeadPages(keys, table, layout.page_bytes, page_count),
+        values=HeadPages(values, table, layout.page_bytes, page_count),
     )
     compute(task, layout, phase.constant, floats)

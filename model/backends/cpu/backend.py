@@ -16,7 +16,7 @@ from model.backends.cpu.instructions import INSTRUCTIONS
 from model.backends.cpu.recorder import Recorder
 from model.backends.cpu.state import NO_SCORES, PHASE, Batch, Buffers, DrawSettings, Kind, Rows, ScoreSettings, allocate
 from model.backends.cpu.threads import ThreadPool
-from model.backends.cpu.tiles import BLOCK, PANEL
+from model.backends.cpu.tiles import BLOCK, PANEL, UNPACKED_BYTES
 from model.backends.scores import ScoreQuery, Upload
 from model.backends.step import Capacity, Column, Ints, Step, round_up
 from model.machine import Weights
@@ -45,8 +45,6 @@ class CpuBackend(Backend):
         layout = cache_layout(config, weights)
         recorder = Recorder(config, capacity.vocab_size, layout.head_width, BITS[weights].weights)
         network(torch.empty(0), recorder)
-        self.wte = recorder.wte
-        self.wpe = recorder.wpe
         self.forward_phases = recorder.phases()
         self.every_row_phases = self.forward_phases.copy()
         self.every_row_phases["picked"][:-2] = False  # the last two make the logits
@@ -68,6 +66,8 @@ class CpuBackend(Backend):
         self.buffers = Buffers(
             config.width,
             layout,
+            recorder.wte,
+            recorder.wpe,
             *recorder.quantised(threads),
             cache=cache,
             # A further 16 floats a row keep the rows of a column out of each other's cache sets.
@@ -81,24 +81,25 @@ class CpuBackend(Backend):
             logprobs=logprobs,
             drawn=np.zeros(capacity.picks, np.int32),
             scratch=allocate((threads, round_up(scratch, 16) + THREAD_GAP // 4), np.float32)[0],
-            widened=allocate((threads, linear.WIDENED_BYTES + THREAD_GAP), np.uint8)[0],
+            unpacked=allocate((threads, UNPACKED_BYTES + THREAD_GAP), np.uint8)[0],
         )
         self.logits = torch.from_numpy(logits)[:, : capacity.vocab_size]
         self.drawn = torch.from_numpy(self.buffers.drawn)
+        self.row_numbers = np.arange(rows, dtype=np.int32)
         self.pool = ThreadPool(threads)
 
     def _begin(self, step: Step) -> None:
-        """Embeds the step's tokens, and cuts its rows into tiles for attention."""
-        count = len(step.tokens)
-        residual = self.buffers.residual[:count, : self.buffers.width]
-        np.add(self.wte[step.tokens], self.wpe[step.positions], out=residual)
+        """Cuts the step's rows into tiles for attention."""
         firsts, counts = step.tiles(QUERY_ROWS)
-        wanted = np.zeros(len(firsts), np.bool_)
-        wanted[firsts.searchsorted(step.picks, "right") - 1] = True
-        every_row = Rows(np.arange(count, dtype=np.int32), firsts, counts)
-        picked = Rows(step.picks, firsts[wanted], counts[wanted])
+        every_row = Rows(self.row_numbers[: len(step.tokens)], firsts, counts)
+        if len(step.picks) < len(step.tokens):
+            wanted = np.zeros(len(firsts), np.bool_)
+            wanted[firsts.searchsorted(step.picks, "right") - 1] = True
+            firsts = firsts[wanted]
+            counts = counts[wanted]
+        picked = Rows(step.picks, firsts, counts)
         draws = DrawSettings(**vars(step.draws))
-        self.batch = Batch((every_row, picked), step.positions, step.slots, step.page_table, draws)
+        self.batch = Batch((every_row, picked), step.tokens, step.positions, step.slots, step.page_table, draws)
 
     def forward(self, step: Step) -> Tensor:
         self._begin(step)
@@ -128,10 +129,11 @@ class CpuBackend(Backend):
         self.pool.run(self.draw_phase, self.buffers, self.batch, alone=len(step.draws) <= FEW)
         return self.drawn[: len(step.draws)]
 
-    def forward_and_draw(self, step: Step) -> Tensor:
+    def forward_and_draw(self, step: Step) -> Ints:
+        """An array, because a step leaves PyTorch's code out of the CPU's caches: any call to it then takes 50 us."""
         self._begin(step)
         self.pool.run(self.forward_and_draw_phases, self.buffers, self.batch)
-        return self.drawn[: len(step.draws)]
+        return self.buffers.drawn[: len(step.draws)].copy()
 
     def copy_page(self, source: int, target: int) -> None:
         self.buffers.cache[target] = self.buffers.cache[source]

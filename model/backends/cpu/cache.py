@@ -28,7 +28,7 @@ from model.backends.cpu.emit import (
 from model.backends.cpu.formats import CACHE_LINE, SCALES_BYTES, CacheLayout
 from model.backends.cpu.jit import kernel
 from model.backends.cpu.lines import LANES, PAIR_SUMS, SUMS, add_products, join_sums, read_inputs, read_line, write_line
-from model.backends.cpu.rounding import largest_integer, rotate_and_scale
+from model.backends.cpu.rounding import limits, rotate_and_scale
 from model.backends.cpu.simd import as_floats, at, emit_round, load
 from model.backends.cpu.state import Batch, Buffers
 from model.backends.step import PAGE
@@ -54,12 +54,17 @@ def block_bytes(bits: int) -> int:
     return 16 * 16 * bits // 8
 
 
+def round_for_line(b: Builder, x: Value, bits: int) -> Value:
+    rounded = emit_round(b, x, I16)
+    return b.shl(rounded, rounded.type(4)) if bits == 12 else rounded
+
+
 @primitive(types.none)
 def store_key(b: Builder, block: Value, token: Value, x: Value, bits: Value) -> None:
     """Rounds sixteen dimensions of a key into the token's lane of a block."""
-    rounded = emit_round(b, x, I16)
-    pairs = [shuffle(b, rounded, (first, first + 1)) for first in range(0, 16, 2)]
     for known_bits in cases(b, bits, (8, 12, 16)):
+        rounded = round_for_line(b, x, known_bits)
+        pairs = [shuffle(b, rounded, (first, first + 1)) for first in range(0, 16, 2)]
         lane = offset(b, block, token, 2 if known_bits == 8 else 4)
         for line in range(2):
             write_line(b, offset(b, lane, line * 16 * known_bits), pairs[4 * line : 4 * line + 4], known_bits, 16)
@@ -68,9 +73,9 @@ def store_key(b: Builder, block: Value, token: Value, x: Value, bits: Value) -> 
 @primitive(types.none)
 def store_value(b: Builder, block: Value, token: Value, x: Value, bits: Value) -> None:
     """Rounds sixteen dimensions of a value into the token's half of each pair, in one register of a block."""
-    doubled = shuffle(b, emit_round(b, x, I16), (i // 2 for i in range(32)))
     place = splat(b, b.trunc(b.and_(token, I64(7)), I16), 32)
     for known_bits in cases(b, bits, (8, 12)):
+        doubled = shuffle(b, round_for_line(b, x, known_bits), (i // 2 for i in range(32)))
         line = offset(b, block, b.ashr(token, I64(3)), 16 * known_bits)
         registers = read_line(b, line, known_bits, stride=16, lanes=16)
         for i, register in enumerate(registers):
@@ -91,8 +96,8 @@ def store_head(buffers: Buffers, batch: Batch, layer: int, head: int) -> None:
         values = at(page, values_start(layout, layer, head))
         key = at(buffers.activations, row * buffers.activations.shape[1] + (layout.heads + head) * width)
         value = at(key, layout.heads * width)
-        key_scale = rotate_and_scale(key, width, largest_integer(layout.key_bits))
-        value_scale = rotate_and_scale(value, width, largest_integer(layout.value_bits))
+        key_scale = rotate_and_scale(key, width, limits(layout.key_bits))
+        value_scale = rotate_and_scale(value, width, limits(layout.value_bits))
         as_floats(scales)[token] = key_scale
         as_floats(scales)[PAGE + token] = value_scale
         for i in range(width // 16):
@@ -126,6 +131,8 @@ def emit_cache_tile(b: Builder, tile: CacheTile, rows: int, bits: int, lane: Val
         x = offset(b, tile.x, b.mul(index, tile.x_stride))
         for line in range(2):
             for i, register in enumerate(read_line(b, offset(b, block, line * line_bytes), bits, 16)):
+                if bits == 12:
+                    register = b.ashr(register, register.type(4))
                 for row, cell in enumerate(sums):
                     b.store(add_products(b, b.load(cell), register, read_inputs(b, x, 16 * row + 4 * line + i)), cell)
     out = offset(b, tile.out, lane)

@@ -1,6 +1,7 @@
 """The decorators that compile kernels, and their cache on disk."""
 
 import contextlib
+import functools
 import hashlib
 import logging
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 from numba import njit
 from numba.core.caching import FunctionCache
+from numba.extending import register_jitable
 
 from model.backends.cpu.instructions import INSTRUCTIONS
 
@@ -27,6 +29,11 @@ def source_digest() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, files)) + repr(INSTRUCTIONS).encode()).hexdigest()
 
 
+@functools.cache
+def announce_compilation() -> None:
+    log.info("Compiling the CPU kernels, which takes some seconds. Later starts will find them cached.")
+
+
 class KernelCache(FunctionCache):  # type: ignore[misc]
     """Numba's cache, except that a fault in it costs only a compilation."""
 
@@ -36,11 +43,14 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            return super().load_overload(signature, context)
+            compiled = super().load_overload(signature, context)
         except Exception as error:  # unpickling a damaged file can raise anything
             log.warning("The cached CPU kernels cannot be read, so they are compiled again: %r", error)
             self._drop_index()
             return None
+        if compiled is None:
+            announce_compilation()
+        return compiled
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         try:
@@ -57,6 +67,11 @@ class KernelCache(FunctionCache):  # type: ignore[misc]
 def kernel(function: Function) -> Function:
     """A function that only other kernels call."""
     return cast(Function, njit(function, no_cpython_wrapper=True, **OPTIONS))
+
+
+def shared(function: Function) -> Function:
+    """A kernel that Python can also run as it is written."""
+    return cast(Function, register_jitable(**OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:

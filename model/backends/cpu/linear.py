@@ -4,7 +4,7 @@ import numpy as np
 
 from model.backends.cpu.jit import inlined, kernel
 from model.backends.cpu.quantise import panel_bytes
-from model.backends.cpu.rounding import largest_integer, rotate_and_scale
+from model.backends.cpu.rounding import ACTIVATION_LIMITS_12, limits, rotate_and_scale
 from model.backends.cpu.simd import (
     LOG2_E,
     Pointer,
@@ -28,22 +28,16 @@ from model.backends.cpu.tiles import (
     MULTIPLIES_BYTES,
     ONE_SWEEP_ROWS,
     PANEL,
-    TILE_ROWS,
-    WIDE_LINE,
-    WIDE_ROWS,
-    WINOGRAD,
     Tile,
+    load_outputs,
     multiply,
-    multiply_and_widen,
-    multiply_winograd,
-    row_excess,
-    sum_weights_excess,
+    tallest_tile,
+    uses_winograd,
+    winograd_excess,
 )
 from model.backends.step import Ints
 
 READ_AHEAD = 4096  # bytes
-WIDENED_BLOCK = BLOCK // 2 * WIDE_LINE  # bytes
-WIDENED_BYTES = WIDENED_BLOCK + 4 * PANEL  # a thread's widened block, and then its excess (tiles.py)
 
 
 def scratch_floats(rows: int) -> int:
@@ -67,7 +61,7 @@ def moments(x: Pointer, width: int) -> tuple[float, float]:
 @kernel
 def pack_block(packed: Pointer, place: int, h: Pointer, count: int, bits: int) -> tuple[float, int]:
     """Rounds one block of one row, for weights of so many bits. Returns its scale and its excess (tiles.py)."""
-    scale = rotate_and_scale(h, count, largest_integer(8 if bits == 8 else 16))
+    scale = rotate_and_scale(h, count, ACTIVATION_LIMITS_12 if bits == 12 else limits(bits))
     excess = 0
     if MULTIPLIES_BYTES and bits == 8:
         octets = at(packed, place * BLOCK)
@@ -80,8 +74,8 @@ def pack_block(packed: Pointer, place: int, h: Pointer, count: int, bits: int) -
         words = as_int16(at(packed, 2 * place * BLOCK))
         for i in range(0, count, 16):
             store_int16(words, i, load(h, i) * (1 / scale))
-        if WINOGRAD:
-            excess = row_excess(words, count)
+        if uses_winograd(bits):
+            excess = winograd_excess(words, count)
     return scale, excess
 
 
@@ -114,18 +108,15 @@ def pack_row(buffers: Buffers, phase: Phase, rows: Ints, index: int, scratch: Po
 
 
 @inlined
-def multiply_panel(buffers: Buffers, phase: Phase, rows: int, panel: int, out: Pointer, widened: Pointer) -> None:
-    """out[rows, PANEL] = the packed rows times one panel of the matrix, plus its bias."""
-    bias = at(buffers.floats, phase.floats + 2 * phase.inputs + panel * PANEL)
+def multiply_panel(buffers: Buffers, phase: Phase, rows: int, panel: int, out: Pointer, unpacked: Pointer) -> None:
+    """out[rows, PANEL] = the packed rows times one panel of the matrix."""
     for row in range(rows):
         for i in range(0, PANEL, 16):
-            store(out, row * PANEL + i, load(bias, i) + buffers.packed_offsets[row])
+            store(out, row * PANEL + i, buffers.packed_offsets[row])
 
-    as_bytes = MULTIPLIES_BYTES and phase.bits == 8
-    widens = rows > TILE_ROWS and not as_bytes
-    tiles = -(-rows // (WIDE_ROWS if widens else TILE_ROWS))
-    row_bytes = BLOCK if as_bytes else 2 * BLOCK
-    excess = at(widened, WIDENED_BLOCK)
+    height = tallest_tile(phase.bits)
+    tiles = -(-rows // height)
+    row_bytes = BLOCK if MULTIPLIES_BYTES and phase.bits == 8 else 2 * BLOCK
     # The tiles share out the prefetching of the next block, so that memory is busy all the while.
     pace = 2 * -(-panel_bytes(BLOCK, phase.bits) // (BLOCK * tiles))
     block = at(buffers.weights, phase.weights + panel * panel_bytes(phase.inputs, phase.bits))
@@ -133,34 +124,25 @@ def multiply_panel(buffers: Buffers, phase: Phase, rows: int, panel: int, out: P
         inputs = min(BLOCK, phase.inputs - first)
         following = at(block, panel_bytes(inputs, phase.bits))
         # A lone sweep reads the block in order. Otherwise, the first one already needs all of it.
-        ahead = at(block if rows <= ONE_SWEEP_ROWS else following, READ_AHEAD)
-        row = 0
+        ahead = at(block if rows <= min(height, ONE_SWEEP_ROWS) else following, READ_AHEAD)
         for number in range(tiles):
-            height = min(WIDE_ROWS, rows - row) if widens else -(-(rows - row) // (tiles - number))
+            row = number * height
             place = first // BLOCK * rows + row
-            reads_widened = widens and number > 0
             tile = Tile(
-                rows=height,
+                rows=min(height, rows - row),
                 inputs=inputs,
                 out=at(out, row * PANEL),
                 x=at(buffers.packed, place * row_bytes),
                 x_scales=at(buffers.packed_scales, place),
                 x_excess=at(buffers.packed_excess, place),
-                weights=widened if reads_widened else at(block, 4 * PANEL),
-                bits=16 if reads_widened else phase.bits,
-                scales=block,
+                block=block,
+                bits=phase.bits,
+                is_first=int(number == 0),
+                unpacked=unpacked,
                 ahead=at(ahead, number * pace * inputs // 2),
                 pace=pace,
             )
-            if widens and number == 0:
-                multiply_and_widen(tile, widened)
-            elif WINOGRAD and widens and height == WIDE_ROWS:
-                if number == 1:
-                    sum_weights_excess(tile, excess)
-                multiply_winograd(tile, excess)
-            else:
-                multiply(tile)
-            row += height
+            multiply(tile)
         block = following
 
 
@@ -181,7 +163,8 @@ def gelu_erf(x: Vec) -> Vec:
 
 @inlined
 def finish_panel(buffers: Buffers, phase: Phase, rows: Ints, panel: int, out: Pointer) -> None:
-    """Sends a panel's results where the phase's kind says."""
+    """Adds the bias, and sends a panel's results where the phase's kind says."""
+    bias = at(buffers.floats, phase.floats + 2 * phase.inputs + panel * PANEL)
     kind = phase.kind
     target = buffers.residual if kind == Kind.RESIDUAL else buffers.activations
     if kind == Kind.LOGITS:
@@ -190,7 +173,7 @@ def finish_panel(buffers: Buffers, phase: Phase, rows: Ints, panel: int, out: Po
         row = index if kind == Kind.LOGITS else rows[index]
         results = at(target, row * target.shape[1] + panel * PANEL)
         for i in range(0, PANEL, 16):
-            y = load(out, index * PANEL + i)
+            y = load_outputs(at(out, index * PANEL), i) + load(bias, i)
             if kind == Kind.RESIDUAL:
                 y = load(results, i) + y
             elif kind == Kind.GELU_TANH:

@@ -1,6 +1,9 @@
 """The unit in which integers are stored and multiplied. A *line* is four registers of int16, kept at 16, 12 or 8 bits.
 
 Each 32-bit lane of a register holds one output's weights for a pair of inputs, as x86's instructions take them.
+
+At 12 bits a line is stored as three registers. A number is in the top 12 bits of its int16, and the low four bits of
+those three registers make up the fourth.
 """
 
 from llvmlite import ir
@@ -25,11 +28,10 @@ def read_line(b: Builder, line: Value, bits: int, stride: int = LANES, lanes: in
     stored = [read(b, line, 4 * stride * i, kind) for i in range(bits // 4)]
     if bits == 16:
         return stored
-    # Three registers hold a weight in their top 12 bits. Their low 4 bits make up the fourth.
-    high = b.ashr(b.shl(stored[0], kind(12)), kind(4))
-    middle = b.shl(b.and_(stored[1], kind(15)), kind(4))
-    fourth = b.or_(b.or_(high, middle), b.and_(stored[2], kind(15)))
-    return [*(b.ashr(register, kind(4)) for register in stored), fourth]
+    fourth = b.shl(stored[2], kind(12))
+    for register in (stored[1], stored[0]):  # a funnel shift moves its low four bits in at the top
+        fourth = call(b, f"llvm.fshr.v{kind.count}i16", kind, register, fourth, kind(4))
+    return [*stored, fourth]
 
 
 def write_line(b: Builder, line: Value, registers: list[Value], bits: int, stride: int = LANES) -> None:
@@ -38,8 +40,8 @@ def write_line(b: Builder, line: Value, registers: list[Value], bits: int, strid
     if bits == 8:
         registers = [b.trunc(register, ir.VectorType(I8, kind.count)) for register in registers]
     elif bits == 12:
-        nibbles = [b.and_(b.ashr(registers[3], kind(shift)), kind(15)) for shift in (8, 4, 0)]
-        registers = [b.or_(b.shl(registers[i], kind(4)), nibbles[i]) for i in range(3)]
+        nibbles = [b.and_(b.ashr(registers[3], kind(shift)), kind(15)) for shift in (12, 8, 4)]
+        registers = [b.or_(b.and_(registers[i], kind(-16)), nibbles[i]) for i in range(3)]
     for i, register in enumerate(registers):
         write(b, line, (2 if bits == 8 else 4) * stride * i, register)
 

@@ -8,7 +8,7 @@ Four exact rearrangements come first, and they are why so few bits are enough:
 - Each block of inputs is rotated (rounding.py), and so is the activation. The inputs get random signs before that, or
   activations that are mostly positive would add up to an outlier of their own.
 
-A matrix is stored panel by panel, and a panel block by block: PANEL fp32 scales, then the block's lines.
+A matrix is stored panel by panel, and a panel block by block: a header (tiles.py), then the block's lines.
 """
 
 import hashlib
@@ -20,11 +20,20 @@ from numpy.typing import NDArray
 
 from model.backends.cpu.emit import Builder, Value, cases, primitive, read
 from model.backends.cpu.formats import CACHE_LINE
-from model.backends.cpu.jit import entry_point, kernel
+from model.backends.cpu.jit import entry_point, kernel, shared
 from model.backends.cpu.lines import LANES, PAIRS, write_line
-from model.backends.cpu.rounding import hadamard_size, largest_integer, rotate_and_scale
-from model.backends.cpu.simd import Pointer, as_floats, at, load, store_int16
-from model.backends.cpu.tiles import BLOCK, BYTE_OFFSET, MULTIPLIES_BYTES, PANEL
+from model.backends.cpu.rounding import WEIGHT_LIMITS_12, hadamard_size, limits, rotate_and_scale
+from model.backends.cpu.simd import Pointer, as_floats, as_int32, at, load, store_int16
+from model.backends.cpu.tiles import (
+    BLOCK,
+    BYTE_OFFSET,
+    MULTIPLIES_BYTES,
+    PANEL,
+    header_bytes,
+    place_in_line,
+    uses_winograd,
+    winograd_excess,
+)
 from model.backends.step import Floats, round_up
 
 Bytes = NDArray[np.uint8]
@@ -43,21 +52,20 @@ class Matrix(NamedTuple):
         return self.bias + np.einsum("k,kn->n", self.shift, self.weight) if self.shift.any() else self.bias
 
 
-class Scratch(NamedTuple):
+class BlockScratch(NamedTuple):
     block: Floats  # [PANEL, BLOCK and some padding]
     rounded: NDArray[np.int16]  # the same
     line: NDArray[np.int16]  # [2 * PANEL]
 
 
-@kernel
+@shared
 def panel_bytes(inputs: int, bits: int) -> int:
     """`inputs` is a multiple of 16. The last block may be short."""
-    return -(-inputs // BLOCK) * 4 * PANEL + inputs * PANEL * bits // 8
+    return -(-inputs // BLOCK) * header_bytes(bits) + inputs * PANEL * bits // 8
 
 
 def stored_bytes(inputs: int, outputs: int, bits: int) -> int:
-    size: int = panel_bytes.py_func(inputs, bits)  # type: ignore[attr-defined]
-    return round_up(outputs // PANEL * size, CACHE_LINE)
+    return round_up(outputs // PANEL * panel_bytes(inputs, bits), CACHE_LINE)
 
 
 @primitive(types.none)
@@ -67,31 +75,55 @@ def store_line(b: Builder, stored: Value, line: Value, bits: Value) -> None:
 
 
 @kernel
-def store_block(stored: Pointer, scratch: Scratch, count: int, bits: int) -> None:
+def share_low_bits(rounded: NDArray[np.int16], count: int) -> None:
+    """Makes four outputs' weights fit a 12-bit line (lines.py), in such a way that three need no unpacking.
+
+    The fourth's bits take the others' low bits. Each of those then gets the top bits that bring the whole int16 nearest
+    to its true value, which is as near as plain rounding to 12 bits would be.
+    """
+    for n in range(PANEL):
+        if place_in_line(n) < LANES:
+            for k in range(count):
+                fourth = (rounded[n + 12, k] + 8) >> 4
+                rounded[n + 12, k] = fourth << 4
+                for i in range(3):
+                    low = (fourth >> (8 - 4 * i)) & 15
+                    rounded[n + 4 * i, k] = (rounded[n + 4 * i, k] - low + 8) & ~15 | low
+
+
+@kernel
+def store_block(stored: Pointer, scratch: BlockScratch, count: int, bits: int) -> None:
     """Rotates and rounds the first `count` inputs of the scratch block, each output with its own scale."""
     block, rounded, line = scratch
     for n in range(PANEL):
         weights = at(block, n * block.shape[1])
-        scale = rotate_and_scale(weights, count, largest_integer(bits))
-        as_floats(stored)[n] = scale / hadamard_size(count)
+        scale = rotate_and_scale(weights, count, WEIGHT_LIMITS_12 if bits == 12 else limits(bits))
+        as_floats(stored)[place_in_line(n)] = scale / hadamard_size(count)
         for k in range(0, count, 16):
             store_int16(rounded, n * rounded.shape[1] + k, load(weights, k) * (1 / scale))
-    lines = at(stored, 4 * PANEL)
+    if bits == 12:
+        share_low_bits(rounded, count)
+    if uses_winograd(bits):
+        for n in range(PANEL):
+            as_int32(stored)[PANEL + place_in_line(n)] = winograd_excess(at(rounded, n * rounded.shape[1]), count)
+    lines = at(stored, header_bytes(bits))
     if MULTIPLIES_BYTES and bits == 8:
         for k in range(0, count, 4):
             for n in range(PANEL):
                 for i in range(4):
-                    lines[k * PANEL + 4 * n + i] = rounded[n, k + i] + BYTE_OFFSET
+                    lines[k * PANEL + 4 * place_in_line(n) + i] = rounded[n, k + i] + BYTE_OFFSET
     else:
         for k in range(0, count, 2):
             for n in range(PANEL):
-                line[2 * n] = rounded[n, k]
-                line[2 * n + 1] = rounded[n, k + 1]
+                line[2 * place_in_line(n)] = rounded[n, k]
+                line[2 * place_in_line(n) + 1] = rounded[n, k + 1]
             store_line(at(lines, k * PANEL * bits // 8), line, bits)
 
 
 @entry_point
-def store_matrix(stored: Bytes, weight: Floats, means: Floats, factors: Floats, bits: int, scratch: Scratch) -> None:
+def store_matrix(
+    stored: Bytes, weight: Floats, means: Floats, factors: Floats, bits: int, scratch: BlockScratch
+) -> None:
     """Stores (weight - means) * factors, padded with zeros."""
     inputs, outputs = weight.shape
     padded = -(-inputs // 16) * 16
@@ -130,5 +162,5 @@ def quantise(matrix: Matrix, bits: int, stored: Bytes, gains: Floats, means: Flo
     means[:inputs] = mean / spread
     bias[:outputs] = matrix.whole_bias()
     shape = PANEL, BLOCK + 16  # the padding keeps a column's values out of each other's cache sets
-    scratch = Scratch(np.empty(shape, np.float32), np.empty(shape, np.int16), np.empty(2 * PANEL, np.int16))
+    scratch = BlockScratch(np.empty(shape, np.float32), np.empty(shape, np.int16), np.empty(2 * PANEL, np.int16))
     store_matrix(stored, weight, mean, 1 / spread, bits, scratch)

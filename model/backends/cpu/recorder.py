@@ -20,6 +20,13 @@ def values(parameter: Tensor | None, size: int = 0) -> Floats:
     return np.zeros(size, np.float32) if parameter is None else parameter.detach().numpy()
 
 
+def padded_copy(table: Tensor, dtype: torch.dtype) -> NDArray[Any]:
+    """Flat, with room for a whole vector at its end. Being a copy, it lets the checkpoint's memory go."""
+    flat = torch.empty(table.numel() + 16, dtype=dtype, device="cpu")
+    flat[: table.numel()].view_as(table).copy_(table.detach())
+    return flat.numpy()
+
+
 class Recorder:
     """An `Ops` that computes nothing. The kernels know where each activation lives, so it passes on empty tensors."""
 
@@ -36,9 +43,9 @@ class Recorder:
         self.picked = False
 
     def embed(self, ids: Tensor, wte: nn.Embedding, wpe: nn.Embedding) -> Tensor:
-        # Copies, so that the checkpoint's memory can be let go.
-        self.wte = wte.weight.detach().to(torch.float16, copy=True).numpy()
-        self.wpe = values(wpe.weight).copy()
+        self.wte = padded_copy(wte.weight, torch.float16).view(np.uint16)
+        self.wpe = padded_copy(wpe.weight, torch.float32)
+        self.records.append({"kind": Kind.EMBED})
         return ids
 
     def norm(self, x: Tensor, ln: nn.LayerNorm) -> Tensor:

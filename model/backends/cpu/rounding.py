@@ -4,6 +4,8 @@ A block of them shares one scale, so one outlier would leave the others few bits
 matrix spreads the outlier over all of it. Rotating both sides of a dot product so changes it only by a known factor.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numba import types
 
@@ -11,9 +13,22 @@ from model.backends.cpu.emit import FLOATS, Builder, Value, cases, primitive, re
 from model.backends.cpu.jit import kernel
 from model.backends.cpu.simd import Pointer, at, full, larger, largest, load, total
 
-# Both sides of a product are scaled to a 2-norm of at most this, just under sqrt(2 ** 31). By the Cauchy-Schwarz
-# inequality no int32 sum can then overflow.
-NORM_LIMIT = 46000.0
+
+class Limits(NamedTuple):
+    """What a block is scaled to fit.
+
+    By the Cauchy-Schwarz inequality, an int32 sum cannot overflow if the two sides' norms multiply to under 2 ** 31.
+    Their peaks add up to an int16, for Winograd's inner product (tiles.py).
+    """
+
+    peak: int
+    norm: float
+
+
+NORM_LIMIT = 46000.0  # just under sqrt(2 ** 31)
+# The tiles multiply 12-bit weights where they lie, at the top of an int16. That leaves the activations 12 bits too.
+WEIGHT_LIMITS_12 = Limits(30700, NORM_LIMIT * 4)
+ACTIVATION_LIMITS_12 = Limits(2047, NORM_LIMIT / 4)
 HADAMARD_SIZES = (256, 64, 16)
 
 
@@ -50,14 +65,13 @@ def rotate(x: Pointer, count: int) -> None:
 
 
 @kernel
-def largest_integer(bits: int) -> int:
-    """16 bits are not filled, so that Winograd's sum of a weight and an activation fits them too."""
-    return (1 << (min(bits, 15) - 1)) - 1
+def limits(bits: int) -> Limits:
+    return Limits((1 << (min(bits, 15) - 1)) - 1, NORM_LIMIT)
 
 
 @kernel
-def rotate_and_scale(x: Pointer, count: int, limit: int) -> float:
-    """Rotates a block, and returns the scale to divide it by, so that it fits both `limit` and NORM_LIMIT.
+def rotate_and_scale(x: Pointer, count: int, limit: Limits) -> float:
+    """Rotates a block, and returns the scale to divide it by, so that it fits the limits.
 
     The scale is NaN if a value is not finite. That is how such a value outlives the rounding.
     """
@@ -69,5 +83,5 @@ def rotate_and_scale(x: Pointer, count: int, limit: int) -> float:
         squares = squares + square
         peak = larger(peak, square)
     norm = np.sqrt(total(squares))
-    scale: float = max(np.sqrt(largest(peak)) / limit, norm / NORM_LIMIT) + 0 * norm
+    scale: float = max(np.sqrt(largest(peak)) / limit.peak, norm / limit.norm) + 0 * norm
     return scale

@@ -89,6 +89,11 @@ def as_int16(b: Builder, pointer: Value) -> Value:
     return b.bitcast(pointer, I16.as_pointer())
 
 
+@primitive(types.CPointer(types.int32))
+def as_int32(b: Builder, pointer: Value) -> Value:
+    return b.bitcast(pointer, I32.as_pointer())
+
+
 @primitive(VEC)
 def load(b: Builder, pointer: Value, index: Value) -> Value:
     return read(b, pointer, index, FLOATS)
@@ -97,6 +102,15 @@ def load(b: Builder, pointer: Value, index: Value) -> Value:
 @primitive(VEC)
 def load_int32(b: Builder, pointer: Value, index: Value) -> Value:
     return b.sitofp(read(b, pointer, index, INTS), FLOATS)
+
+
+@primitive(VEC)
+def load_fp16(b: Builder, pointer: Value, index: Value) -> Value:
+    """By moving bits, since not every machine has an instruction for it. NaN becomes infinity."""
+    halves = b.sext(read(b, pointer, index, ir.VectorType(I16, 16)), INTS)
+    size = b.fmul(b.bitcast(b.shl(b.and_(halves, INTS(0x7FFF)), INTS(13)), FLOATS), FLOATS(2.0**112))
+    size = b.select(b.fcmp_ordered("<", size, FLOATS(65536.0)), size, FLOATS(float("inf")))
+    return b.select(b.icmp_signed("<", halves, INTS(0)), b.fneg(size), size)
 
 
 @primitive(types.none)

@@ -22,13 +22,14 @@ class Kind(IntEnum):
     DRAW = 4  # a task is a row of logits
     LOG_SOFTMAX = 5  # likewise
     SCORE = 6  # likewise
+    EMBED = 7  # a task is a row
     # The rest are matrix products, named for what happens to the result. A task is a panel of outputs.
-    QKV = 7
-    RESIDUAL = 8
-    LOGITS = 9
-    GELU_TANH = 10
-    GELU_ERF = 11
-    RELU = 12
+    QKV = 8
+    RESIDUAL = 9
+    LOGITS = 10
+    GELU_TANH = 11
+    GELU_ERF = 12
+    RELU = 13
 
 
 PHASE = np.dtype(
@@ -52,6 +53,8 @@ class Buffers(NamedTuple):
 
     width: int
     layout: CacheLayout
+    wte: NDArray[np.uint16]  # [vocabulary * width] of fp16
+    wpe: Floats  # [context * width]
     weights: NDArray[np.uint8]
     floats: Floats
     cache: NDArray[np.uint8]  # [pages, bytes in a page]: see cache.py
@@ -65,7 +68,7 @@ class Buffers(NamedTuple):
     logprobs: Floats  # the same
     drawn: Ints  # [picks]
     scratch: Floats  # [threads, enough for any task]
-    widened: NDArray[np.uint8]  # [threads, one block of weights at 16 bits]
+    unpacked: NDArray[np.uint8]  # [threads, one block of weights]: see tiles.UNPACKED
 
 
 class Rows(NamedTuple):
@@ -103,6 +106,7 @@ class Batch(NamedTuple):
     """A `Step`, in a form that Numba can take."""
 
     rows: tuple[Rows, Rows]  # all of them, and the picked ones
+    tokens: Ints
     positions: Ints
     slots: Ints
     page_table: Ints

@@ -14,7 +14,7 @@ from model.backends.cpu.jit import entry_point, inlined
 from model.backends.cpu.linear import finish_panel, multiply_panel, pack_row
 from model.backends.cpu.sampler import draw, log_softmax
 from model.backends.cpu.scores import score
-from model.backends.cpu.simd import at, atomic_add, atomic_read, yield_core
+from model.backends.cpu.simd import at, atomic_add, atomic_read, load, load_fp16, store, yield_core
 from model.backends.cpu.state import Batch, Buffers, Kind, Phase
 from model.backends.cpu.tiles import PANEL
 
@@ -39,6 +39,14 @@ def count_tasks(buffers: Buffers, batch: Batch, phase: Phase) -> int:
 
 
 @inlined
+def embed(buffers: Buffers, batch: Batch, row: int) -> None:
+    token = at(buffers.wte, batch.tokens[row] * buffers.width)
+    position = at(buffers.wpe, batch.positions[row] * buffers.width)
+    for i in range(0, buffers.width, 16):
+        store(buffers.residual, row * buffers.residual.shape[1] + i, load_fp16(token, i) + load(position, i))
+
+
+@inlined
 def run_task(buffers: Buffers, batch: Batch, phase: Phase, task: int, thread: int) -> None:
     rows = batch.rows[phase.picked]
     scratch = at(buffers.scratch, thread * buffers.scratch.shape[1])
@@ -51,6 +59,8 @@ def run_task(buffers: Buffers, batch: Batch, phase: Phase, task: int, thread: in
     elif phase.kind == Kind.SCORE:
         scores = at(batch.scoring.scores, task * batch.scoring.scores.shape[1])
         score(at(buffers.logits, rows.indices[task] * vocabulary), vocabulary, batch.scoring, task, scores)
+    elif phase.kind == Kind.EMBED:
+        embed(buffers, batch, task)
     elif phase.kind == Kind.CACHE:
         store_head(buffers, batch, phase.layer, task)
     elif phase.kind == Kind.ATTEND:
@@ -58,8 +68,8 @@ def run_task(buffers: Buffers, batch: Batch, phase: Phase, task: int, thread: in
     elif phase.kind < Kind.QKV:
         pack_row(buffers, phase, rows.indices, task, scratch)
     else:
-        widened = at(buffers.widened, thread * buffers.widened.shape[1])
-        multiply_panel(buffers, phase, len(rows.indices), task, scratch, widened)
+        unpacked = at(buffers.unpacked, thread * buffers.unpacked.shape[1])
+        multiply_panel(buffers, phase, len(rows.indices), task, scratch, unpacked)
         finish_panel(buffers, phase, rows.indices, task, scratch)
 
 
