@@ -29,6 +29,11 @@ def test_greedy_text_is_that_of_transformers_processors(http, reference, ours, t
     assert generate(http, PROMPT, max_tokens=12)["token_ids"] != expected.tolist()
 
 
+def shortfall(logits, tokens):
+    """The most by which a chosen token's logit is under the highest."""
+    return (logits.amax(1) - logits[range(len(tokens)), tokens]).max()
+
+
 @pytest.mark.parametrize(("presence", "frequency"), [(2, 0), (0, 1.5), (-2, -2)])
 def test_presence_and_frequency_penalties_count_the_generated_tokens(http, reference, presence, frequency):
     options = {"presence_penalty": presence, "frequency_penalty": frequency}
@@ -36,8 +41,9 @@ def test_presence_and_frequency_penalties_count_the_generated_tokens(http, refer
     logits = reference(torch.tensor([PROMPT + tokens])).logits[0, len(PROMPT) - 1 : -1]
     counts = torch.nn.functional.one_hot(torch.tensor(tokens), 50257)
     counts = counts.cumsum(0) - counts
-    assert (logits - presence * (counts > 0) - frequency * counts).argmax(1).tolist() == tokens
-    assert logits.argmax(1).tolist() != tokens
+    penalised = logits - presence * (counts > 0) - frequency * counts
+    assert shortfall(penalised, tokens) < 0.01  # a near tie may go either way
+    assert shortfall(logits, tokens) > 0.5
 
 
 def test_a_prompt_is_scored_without_generating(http):

@@ -74,6 +74,8 @@ def test_a_row_has_the_same_bits_however_it_is_batched(weights):
         assert torch.equal(torch.cat(pieces), whole)
     crowd = step(table, (2, 0, tokens[::-1][:33]), (1, 0, tokens), (0, 0, [7]), picks=[102, 40, 103, 33])
     assert torch.equal(backend.forward(crowd)[[0, 1, 3]], whole[[69, 7, 0]])
+    grouped = step(table, (2, 0, tokens[::-1]), (1, 0, tokens))  # enough rows for each thread to keep to its own
+    assert torch.equal(backend.forward(grouped)[70:], whole)
     _, alone, _, _ = build(weights, threads=1)
     assert torch.equal(alone.forward(step(table, (0, 0, tokens))), whole)
 

@@ -1,5 +1,7 @@
 """Matrix products: rounding their inputs to integers, multiplying, and what happens to the result."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from model.backends.cpu.jit import inlined, kernel
@@ -38,6 +40,7 @@ from model.backends.cpu.tiles import (
 from model.backends.step import Ints
 
 READ_AHEAD = 4096  # bytes
+GROUP_ROWS = 64  # the fewest that are worth reading the weights once more for
 
 
 def scratch_floats(rows: int) -> int:
@@ -107,12 +110,39 @@ def pack_row(buffers: Buffers, phase: Phase, rows: Ints, index: int, scratch: Po
     buffers.packed_offsets[index] = total(offset)
 
 
+class Part(NamedTuple):
+    """A task's part of a product: one panel of outputs, for one group of rows."""
+
+    panel: int
+    first_row: int  # among those that go through the phase
+    rows: int
+    all_rows: int
+
+
+@kernel
+def count_groups(rows: int, threads: int) -> int:
+    """With many rows, each thread keeps to its own, so that activations need not travel between cores' caches."""
+    return max(min(rows // GROUP_ROWS, threads), 1)
+
+
 @inlined
-def multiply_panel(buffers: Buffers, phase: Phase, rows: int, panel: int, out: Pointer, unpacked: Pointer) -> None:
+def part_for(phase: Phase, rows: int, threads: int, task: int) -> Part:
+    group, panel = divmod(task, phase.outputs // PANEL)
+    groups = count_groups(rows, threads)
+    height = tallest_tile(phase.bits)
+    tiles = -(-rows // height)
+    first = tiles * group // groups * height
+    end = min(tiles * (group + 1) // groups * height, rows)
+    return Part(panel, first, end - first, rows)
+
+
+@inlined
+def multiply_panel(buffers: Buffers, phase: Phase, part: Part, out: Pointer, unpacked: Pointer) -> None:
     """out[rows, PANEL] = the packed rows times one panel of the matrix."""
+    panel, first_row, rows, all_rows = part
     for row in range(rows):
         for i in range(0, PANEL, 16):
-            store(out, row * PANEL + i, buffers.packed_offsets[row])
+            store(out, row * PANEL + i, buffers.packed_offsets[first_row + row])
 
     height = tallest_tile(phase.bits)
     tiles = -(-rows // height)
@@ -127,7 +157,7 @@ def multiply_panel(buffers: Buffers, phase: Phase, rows: int, panel: int, out: P
         ahead = at(block if rows <= min(height, ONE_SWEEP_ROWS) else following, READ_AHEAD)
         for number in range(tiles):
             row = number * height
-            place = first // BLOCK * rows + row
+            place = first // BLOCK * all_rows + first_row + row
             tile = Tile(
                 rows=min(height, rows - row),
                 inputs=inputs,
@@ -162,16 +192,16 @@ def gelu_erf(x: Vec) -> Vec:
 
 
 @inlined
-def finish_panel(buffers: Buffers, phase: Phase, rows: Ints, panel: int, out: Pointer) -> None:
+def finish_panel(buffers: Buffers, phase: Phase, rows: Ints, part: Part, out: Pointer) -> None:
     """Adds the bias, and sends a panel's results where the phase's kind says."""
-    bias = at(buffers.floats, phase.floats + 2 * phase.inputs + panel * PANEL)
+    bias = at(buffers.floats, phase.floats + 2 * phase.inputs + part.panel * PANEL)
     kind = phase.kind
     target = buffers.residual if kind == Kind.RESIDUAL else buffers.activations
     if kind == Kind.LOGITS:
         target = buffers.logits
-    for index in range(len(rows)):
-        row = index if kind == Kind.LOGITS else rows[index]
-        results = at(target, row * target.shape[1] + panel * PANEL)
+    for index in range(part.rows):
+        row = part.first_row + index if kind == Kind.LOGITS else rows[part.first_row + index]
+        results = at(target, row * target.shape[1] + part.panel * PANEL)
         for i in range(0, PANEL, 16):
             y = load_outputs(at(out, index * PANEL), i) + load(bias, i)
             if kind == Kind.RESIDUAL:

@@ -23,7 +23,7 @@ class Kind(IntEnum):
     LOG_SOFTMAX = 5  # likewise
     SCORE = 6  # likewise
     EMBED = 7  # a task is a row
-    # The rest are matrix products, named for what happens to the result. A task is a panel of outputs.
+    # The rest are matrix products, named for what happens to the result. A task is a `linear.Part`.
     QKV = 8
     RESIDUAL = 9
     LOGITS = 10

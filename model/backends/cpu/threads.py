@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from model.backends.cpu.attention import attend
 from model.backends.cpu.cache import store_head
 from model.backends.cpu.jit import entry_point, inlined
-from model.backends.cpu.linear import finish_panel, multiply_panel, pack_row
+from model.backends.cpu.linear import count_groups, finish_panel, multiply_panel, pack_row, part_for
 from model.backends.cpu.sampler import draw, log_softmax
 from model.backends.cpu.scores import score
 from model.backends.cpu.simd import at, atomic_add, atomic_read, load, load_fp16, store, yield_core
@@ -25,7 +25,7 @@ Job = tuple[int, NDArray[np.int64], NDArray[Any], Buffers, Batch]  # the argumen
 
 
 @inlined
-def count_tasks(buffers: Buffers, batch: Batch, phase: Phase) -> int:
+def count_tasks(buffers: Buffers, batch: Batch, phase: Phase, threads: int) -> int:
     rows = batch.rows[phase.picked]
     if phase.kind == Kind.DRAW:
         return len(batch.draws.keys)
@@ -35,7 +35,7 @@ def count_tasks(buffers: Buffers, batch: Batch, phase: Phase) -> int:
         return len(rows.tile_firsts) * buffers.layout.heads
     if phase.kind < Kind.QKV or len(rows.indices) == 0:
         return len(rows.indices)
-    return int(phase.outputs // PANEL)
+    return int(phase.outputs // PANEL) * count_groups(len(rows.indices), threads)
 
 
 @inlined
@@ -47,7 +47,7 @@ def embed(buffers: Buffers, batch: Batch, row: int) -> None:
 
 
 @inlined
-def run_task(buffers: Buffers, batch: Batch, phase: Phase, task: int, thread: int) -> None:
+def run_task(buffers: Buffers, batch: Batch, phase: Phase, task: int, thread: int, threads: int) -> None:
     rows = batch.rows[phase.picked]
     scratch = at(buffers.scratch, thread * buffers.scratch.shape[1])
     vocabulary = buffers.logits.shape[1]
@@ -69,8 +69,9 @@ def run_task(buffers: Buffers, batch: Batch, phase: Phase, task: int, thread: in
         pack_row(buffers, phase, rows.indices, task, scratch)
     else:
         unpacked = at(buffers.unpacked, thread * buffers.unpacked.shape[1])
-        multiply_panel(buffers, phase, len(rows.indices), task, scratch, unpacked)
-        finish_panel(buffers, phase, rows.indices, task, scratch)
+        part = part_for(phase, len(rows.indices), threads, task)
+        multiply_panel(buffers, phase, part, scratch, unpacked)
+        finish_panel(buffers, phase, rows.indices, part, scratch)
 
 
 @entry_point
@@ -79,7 +80,7 @@ def work(thread: int, counters: NDArray[np.int64], phases: NDArray[Any], buffers
     threads = counters.shape[1] - 1
     for number in range(len(phases)):
         phase = phases[number]
-        tasks = count_tasks(buffers, batch, phase)
+        tasks = count_tasks(buffers, batch, phase, threads)
         done = 0
         for turn in range(threads):
             share = (thread + turn) % threads
@@ -89,7 +90,7 @@ def work(thread: int, counters: NDArray[np.int64], phases: NDArray[Any], buffers
                 task = first + atomic_add(counters[number, share], 1)
                 if task >= end:
                     break
-                run_task(buffers, batch, phase, task, thread)
+                run_task(buffers, batch, phase, task, thread, threads)
                 done += 1
         finished = counters[number, threads]
         atomic_add(finished, done)
