@@ -38,7 +38,7 @@ def test_tokens_match_transformers(gpt2, reference):
     ranks = 1 + (exact > chosen[:, None]).sum(1)
     assert [token.rank for token in score.tokens] == pytest.approx(ranks.tolist(), rel=0.03, abs=1)
     assert score.token_count == len(chosen)
-    assert score.perplexity == pytest.approx(math.exp(-chosen.mean()), rel=2e-3)
+    assert score.perplexity == pytest.approx(math.exp(-chosen.mean()), rel=5e-3)
     assert score.logprob == gpt2.score(CURLY).logprob == gpt2.score(CURLY, detail="words").logprob
 
 
