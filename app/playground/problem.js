@@ -5,13 +5,8 @@ import { $ } from "./dom.js";
 import { LABELS } from "./settings.js";
 
 const PROMPT_FIELDS = ["prompt", "text", "messages"]; // the API's names for what is typed into the main box
-// The server passes on what llguidance says, which quotes a grammar that the user never saw.
-const PATTERN_FAULT = /\(in regex\): (?:regex parse error: .* error: )?(.*) 1 \| start: /;
 
-const isDeadEnd = (error) => error.message.startsWith("The constraint cannot be followed");
-
-function inputOf(error) {
-  const field = isDeadEnd(error) ? $("format").value : error.field;
+function inputOf({ field }) {
   if (PROMPT_FIELDS.includes(field)) return $("prompt");
   return field === "key" || LABELS.has(field) ? $(field) : null;
 }
@@ -25,11 +20,6 @@ function messageOf(error) {
   if (error.code === "context_length_exceeded" && error.field === "messages") {
     return "This message and the system message leave no room for a reply in the model's context. Shorten them.";
   }
-  if (isDeadEnd(error)) {
-    return "The model cannot keep to this format: it needs a character that the model lacks, or is too complex.";
-  }
-  const patternFault = error.field === "regex" && PATTERN_FAULT.exec(error.message);
-  if (patternFault) return `The pattern is not valid: ${patternFault[1]}.`;
   return error.message
     .replace(/^`(prompt|text|messages)` cannot be tokenized\. /, "")
     .replace(/`(\w+)`/g, (quoted, name) => LABELS.get(name) ?? quoted);

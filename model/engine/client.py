@@ -180,7 +180,9 @@ class EngineClient(ABC, Generic[GenerationType]):
                 measurement.take(id, result)
         for id, cause in output.errors:
             if id in routes:
-                routes[id][0].fail(ParameterError(f"The constraint cannot be followed: {cause}."))
+                generation = routes[id][0]
+                name = generation.request.constraint
+                generation.fail(ParameterError(f"`{name}` cannot be followed: {cause}.", name))
         for id in output.refused:
             if id in routes:
                 routes[id][0].fail(QueueFullError())

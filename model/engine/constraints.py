@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from model.engine.grammars import cause_of
+from model.engine.grammar_errors import NO_TOKEN, cause_of
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -70,7 +70,7 @@ class Constraint:
         if self.matcher.is_error():
             self.error = cause_of(self.matcher.get_error())
         elif not mask.any() and not (self.matcher.is_stopped() and self.tokens):
-            self.error = "the model has no token for what has to come next"
+            self.error = NO_TOKEN
         self.mask = mask if mask.any() else self.real_tokens  # a row always needs a token to draw
 
     def guesses(self, candidates: list[int], most: int) -> list[int]:

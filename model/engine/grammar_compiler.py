@@ -5,7 +5,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, TypeAlias
 
-from model.engine.grammars import cause_of, guidance_tokenizer, parser_limits
+from model.engine.grammar_errors import cause_of
+from model.engine.grammars import guidance_tokenizer, parser_limits
 from model.engine.model_info import ModelInfo
 from model.engine.request import Request
 from model.errors import first_sentence

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from model import limits
+from model.engine.grammar_errors import cause_of
 from model.errors import ParameterError, UserError
 from model.sampling_params import SamplingParams
 from model.tokenizers.tokenizer import Tokenizer
@@ -14,7 +15,6 @@ if TYPE_CHECKING:  # it is imported only for a request that needs it
 
 CONSTRAINTS = ("choice", "regex", "json_schema", "grammar")
 MOST_LEXER_STATES = 50_000  # of about a kilobyte each
-LONGEST_CAUSE = 300
 _OPEN_KEYWORDS = {"anyOf", "oneOf", "$ref", "minProperties", "patternProperties"}  # these may ask for further keys
 
 
@@ -30,11 +30,6 @@ def parser_limits() -> "LLParserLimits":
     from llguidance import LLParserLimits
 
     return LLParserLimits(max_lexer_states=MOST_LEXER_STATES, verbose_errors=False)
-
-
-def cause_of(error: str) -> str:
-    """llguidance's message on one line. It may go on to print the grammar."""
-    return " ".join(error.split())[:LONGEST_CAUSE].rstrip(".")
 
 
 def grammar_of(params: SamplingParams, name: str) -> str:
@@ -58,7 +53,9 @@ def grammar_of(params: SamplingParams, name: str) -> str:
         is_error = True
         messages = [str(error)]
     if is_error:
-        raise ParameterError(f"`{name}` is not valid: {cause_of(messages[0])}.", name)
+        is_lark = name == "grammar" and "::=" not in value  # GBNF is turned into Lark, which has other lines
+        cause = cause_of(messages[0], in_pattern=name == "regex", in_lark=is_lark)
+        raise ParameterError(f"`{name}` is not valid: {cause}.", name)
     return grammar
 
 

@@ -34,6 +34,7 @@ def prepare(
     request = Request(prompts=[], params=_resolve(params, model), tenant=tenant + params.cache_salt.encode())
     if constraint := constraint_of(params):
         model.require_tokenizer(constraint)
+        request.constraint = constraint
         request.grammar = grammar_of(params, constraint)
     request.bad_token_runs = _bad_token_runs(params.bad_words, model)
     for index, prompt in enumerate(prompts):

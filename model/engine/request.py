@@ -30,7 +30,8 @@ class Request(Struct, tag=True, kw_only=True):
     prompts: list[Prompt]
     params: SamplingParams
     prompt_tokens: int = 0  # as reported in the usage
-    grammar: str | None = None  # llguidance's form of whichever constraint was asked for
+    constraint: str | None = None  # the name of the option that holds one, such as "regex"
+    grammar: str | None = None  # llguidance's form of it
     bad_token_runs: list[list[int]] = []  # `bad_words`, tokenized
     tenant: bytes = b""  # only requests of the same tenant share cached prefixes
     measure: Measure | None = None

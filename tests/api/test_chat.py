@@ -73,6 +73,13 @@ def test_the_client_parses_a_reply_into_a_pydantic_model(completions):
     assert isinstance(completions.parse(response_format=Other, **options).choices[0].message.parsed, Other)
 
 
+def test_a_bad_schema_is_blamed_on_the_response_format(completions):
+    response_format = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "nothing"}}}
+    with pytest.raises(openai.BadRequestError, match="`response_format` is not valid") as raised:
+        completions.create(model="tuned", messages=chat("json"), response_format=response_format)
+    assert raised.value.param == "response_format"
+
+
 def test_the_library_gives_the_same_answer(tuned):
     with LLM(tuned, threads=1) as llm:
         result = llm.generate(llm.tokenizer.encode_chat(chat("cow")), temperature=0)

@@ -12,6 +12,7 @@ import torch
 from huggingface_hub import InferenceClient
 
 from model import LLM, UserError
+from model.engine.grammar_errors import NO_TOKEN, TOO_COMPLEX
 from model.tokenizers.tokenizer import Tokenizer
 from tests.client import COUNTING, generate, metric, post
 from tests.steps import random_network
@@ -25,6 +26,8 @@ class Pet(pydantic.BaseModel):
 
 
 PET = Pet.model_json_schema()
+TOO_MANY_RULES = "start: " + " | ".join(f'"a" "{number}" start?' for number in range(3000))
+NOTHING = r"[^\s\S]"  # no text fits it
 CASES = [
     ({"choice": [" yes", " no", " peut-être 🌍", '"\n']}, r' yes| no| peut-être 🌍|"\n'),
     ({"regex": r" \d{3}-[a-c]{2}/é"}, r" \d{3}-[a-c]{2}/é"),
@@ -132,6 +135,41 @@ def test_a_bad_constraint_is_a_400_that_names_the_cause(http, options, cause):
     assert len(response.text) < 600
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("regex", "(a", "is not valid: unclosed group"),
+        ("regex", "(" + "a" * 999, "is not valid: unclosed group"),
+        ("regex", NOTHING, f"cannot be followed: {NO_TOKEN}"),
+        ("regex", "(a{1000}){1000}{1000}", f"cannot be followed: {TOO_COMPLEX}"),
+        ("json_schema", {"type": "string", "pattern": "("}, "is not valid: in one of its patterns, unclosed group"),
+        ("grammar", 'start: a\na: "a" b', 'is not valid: unknown name: "b" (line 2)'),
+        ("grammar", TOO_MANY_RULES, f"cannot be followed: {TOO_COMPLEX}"),
+        ("grammar", "start: <[99999]>", "cannot be followed: Token range end too large: 99999"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_constraints_error_is_in_plain_words_and_names_the_option(http, name, value, message):
+    error = http.post("/generate", json={"prompt": "a", name: value}).json()["error"]
+    assert error["message"] == f"`{name}` {message}."
+    assert error["param"] == name
+
+
+@pytest.mark.parametrize("pattern", ["(", NOTHING])
+def test_each_dialect_names_the_field_that_held_the_constraint(http, pattern):
+    schema = {"type": "string", "pattern": pattern}
+    for field, value in [
+        ("structured_outputs", {"regex": pattern}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": schema}}),
+    ]:
+        error = http.post("/v1/completions", json={"prompt": "a", field: value}).json()["error"]
+        assert error["message"].startswith(f"`{field}` ")
+        assert error["param"] == field
+    reply = http.post("/", json={"inputs": "a", "parameters": {"grammar": {"type": "regex", "value": pattern}}})
+    assert reply.status_code == 422
+    assert reply.json()["error"].startswith("`grammar` ")
+
+
 def test_bad_words_and_allowed_tokens_are_those_of_transformers(http, reference):
     ids = torch.tensor([[3198, 11, 734, 11, 1115, 11]])
 
@@ -154,6 +192,7 @@ def test_a_model_of_characters_with_no_end_token(plain):
             assert choice.finish_reason == "stop"
             assert Pet.model_validate_json(choice.text)
         for pattern in ("A", "abC"):
-            with pytest.raises(UserError, match="cannot be followed"):
+            with pytest.raises(UserError, match="`regex` cannot be followed: the model has no token") as raised:
                 llm.generate("a", regex=pattern)
+            assert raised.value.param == "regex"
         assert llm.generate("a", regex="ab").text == "ab"

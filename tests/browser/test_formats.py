@@ -59,7 +59,7 @@ def test_a_pattern_with_a_character_that_the_model_lacks_is_marked(open_tab, sev
     playground.pick_model("letters")
     playground["format"].select_option("regex")
     assert playground.generate("a", regex="X") == ""
-    expect(playground["problem"]).to_contain_text("needs a character that the model lacks")
+    expect(playground["problem"]).to_contain_text("The pattern cannot be followed: the model has no token")
     expect(playground["regex"]).to_have_attribute("aria-invalid", "true")
 
 

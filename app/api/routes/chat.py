@@ -138,6 +138,7 @@ async def chat_completions(request: Request) -> Response:
         max_tokens=max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
     )
+    context.field_names |= body.constraint_fields()
     try:
         prepared = await prepare_request(request, [prompt], params, body.stream, start_tokens=False)
     except ContextLengthError as error:

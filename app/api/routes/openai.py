@@ -3,7 +3,7 @@
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import Request, Response
@@ -24,6 +24,7 @@ from model.errors import ParameterError
 from model.sampling_params import JsonSchema, SamplingParams
 from model.validation import Count, Items, Text, expecting
 
+WRAPPERS = ("response_format", "structured_outputs")  # the fields that have a constraint inside them
 Few = Field(max_length=limits.PROMPTS)  # so that a million items are not even looked at
 
 
@@ -70,22 +71,28 @@ class StructuredOutputs(Body):
 
 
 class OpenAIBody(SamplingBody, RequestBody):
-    unsupported: ClassVar = {
-        name: off
-        for name, off in SamplingBody.unsupported.items()
-        if name not in ("response_format", "structured_outputs")
-    }
+    unsupported: ClassVar = {name: off for name, off in SamplingBody.unsupported.items() if name not in WRAPPERS}
 
     response_format: ResponseFormat | None = Field(default=None, description="JSON, with or without a schema.")
     structured_outputs: StructuredOutputs | None = Field(default=None, description="A constraint, as vLLM takes it.")
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
-    def sampling_params(self, **changes: Any) -> SamplingParams:
-        for wrapper in (self.response_format, self.structured_outputs):
+    def _wrapped_constraints(self) -> Iterator[tuple[str, str, Any]]:
+        """The field that holds each, the library's name for it, and its value."""
+        for field in WRAPPERS:
+            wrapper = getattr(self, field)
             for name, value in wrapper.constraint().items() if wrapper else ():
-                if name in changes or getattr(self, name) is not None:
-                    raise ParameterError(f"`{name}` is given twice.", name)
-                changes[name] = value
+                yield field, name, value
+
+    def constraint_fields(self) -> dict[str, str]:
+        """For errors to name the field that was sent, by the library's name for the constraint in it."""
+        return {name: field for field, name, _ in self._wrapped_constraints()}
+
+    def sampling_params(self, **changes: Any) -> SamplingParams:
+        for _, name, value in self._wrapped_constraints():
+            if name in changes or getattr(self, name) is not None:
+                raise ParameterError(f"`{name}` is given twice.", name)
+            changes[name] = value
         return super().sampling_params(**changes)
 
 
@@ -220,11 +227,13 @@ class CompletionsFormatter(OpenAIFormatter):
 async def completions(request: Request) -> Response:
     """Continues one prompt or several, for OpenAI's clients."""
     body = await read_body(request, CompletionsBody)
-    defaults = context_of(request).model.sampling_defaults
+    context = context_of(request)
+    defaults = context.model.sampling_defaults
     length = {} if "max_tokens" in defaults else {"max_tokens": body.max_tokens}  # this route has its own default
     params = body.sampling_params(**length)
+    context.field_names |= body.constraint_fields()
     prepared = await prepare_request(request, body.prompts, params, body.stream)
-    formatter = CompletionsFormatter(context_of(request), body.stream_options)
+    formatter = CompletionsFormatter(context, body.stream_options)
     return GenerationResponse(request, prepared, formatter, body.stream)
 
 

@@ -206,6 +206,8 @@ async def respond(request: Request, body: TgiBody, streamed: bool, in_array: boo
     # A request that asks for sampling gets it, even from a checkpoint whose default is to take the likeliest token.
     usual_temperature = model.sampling_defaults.get("temperature") or 1.0
     temperature = parameters.given().get("temperature", usual_temperature) if parameters.is_sampled else 0.0
+    constraint = parameters.grammar.constraint() if parameters.grammar else {}
+    context.field_names |= dict.fromkeys(constraint, "grammar")
     params = parameters.sampling_params(
         max_tokens=parameters.max_new_tokens or model.open_ended_length,
         truncate_prompt_tokens=parameters.truncate,
@@ -214,7 +216,7 @@ async def respond(request: Request, body: TgiBody, streamed: bool, in_array: boo
         echo=parameters.decoder_input_details,
         temperature=temperature,
         grammar=None,
-        **(parameters.grammar.constraint() if parameters.grammar else {}),
+        **constraint,
     )
     prepared = await prepare_request(request, [body.inputs], params, streamed)
     read = prepared.prompt_tokens
