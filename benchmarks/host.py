@@ -5,49 +5,22 @@ Run as a program, this is the server with that back end.
 
 import os
 import sys
-import time
 from typing import Any
 
 import psutil
-import torch
 
 from app import cli
 from app.commands.load import WORKLOADS, Target, measure
 from benchmarks.common import TEXT, Table, processes, serving
+from benchmarks.idle import IdleBackend
 from model.backends import choose
-from model.backends.base import Backend
-from model.backends.step import Capacity, Ints, Step
+from model.backends.step import Capacity
 
 FLAGS = "--device=cpu", "--max-batch=256", "--step-tokens=2048", "--cache-tokens=131072", "--prefix-tokens=131072"
 
 
-class IdleBackend(Backend):
-    """A step takes no CPU. It may take time, as it does while the host waits for a card."""
-
-    description = "none"
-    device = torch.device("cpu")
-    overlapped = True
-
-    def __init__(self, network: object, capacity: Capacity, *_: Any) -> None:
-        self.step_seconds = float(os.environ["STEP_SECONDS"])
-        self.done_at = 0.0
-        self.logits = torch.empty(capacity.picks, 1)
-        self.tokens = torch.randint(256, 20_000, (capacity.picks,), dtype=torch.int32)
-
-    def forward(self, step: Step) -> torch.Tensor:
-        if (wait := self.done_at - time.perf_counter()) > 0:
-            time.sleep(wait)
-        self.done_at = time.perf_counter() + self.step_seconds
-        return self.logits[: len(step.picks)]
-
-    def logprobs(self, picks: Ints) -> torch.Tensor:
-        return self.logits[: len(picks)]
-
-    def draw(self, step: Step) -> torch.Tensor:
-        return self.tokens[: len(step.draws)]
-
-    def copy_page(self, source: int, target: int) -> None:
-        """There is no cache."""
+def open_idle_backend(network: object, capacity: Capacity, *_: Any) -> IdleBackend:
+    return IdleBackend(capacity, float(os.environ["STEP_SECONDS"]))
 
 
 def cpu_seconds(process: psutil.Process) -> float:
@@ -72,5 +45,5 @@ def run() -> Table:
 
 
 if __name__ == "__main__":
-    choose.open_kernels = IdleBackend  # type: ignore[assignment]
+    choose.open_kernels = open_idle_backend  # type: ignore[assignment]
     cli.main()

@@ -6,12 +6,10 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
-import torch
-
 from benchmarks.common import Table, excerpt
-from model import SamplingParams, load_tokenizer
-from model.backends.base import Backend
-from model.backends.step import Capacity, Ints, Step
+from benchmarks.idle import IdleBackend
+from model import SamplingParams
+from model.backends.step import Capacity
 from model.checkpoints import open_checkpoint
 from model.engine.engine import Engine
 from model.engine.loader import describe_model, set_own_torch_threads
@@ -33,32 +31,6 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "min_tokens 1": {"min_tokens": 1},
     "token_healing": {"token_healing": True},
 }
-
-
-class IdleBackend(Backend):
-    """Computes nothing, but has logits of the real size. It draws the tokens of an English text, in turn."""
-
-    description = "none"
-    device = torch.device("cpu")
-    overlapped = True
-
-    def __init__(self, capacity: Capacity, text: list[int]) -> None:
-        self.logits = torch.zeros(capacity.picks, capacity.vocab_size)
-        self.text = torch.tensor(text, dtype=torch.int32)
-        self.steps = count()
-
-    def forward(self, step: Step) -> torch.Tensor:
-        return self.logits[: len(step.picks)]
-
-    def logprobs(self, picks: Ints) -> torch.Tensor:
-        return self.logits[: len(picks)]
-
-    def draw(self, step: Step) -> torch.Tensor:
-        first = next(self.steps) % (len(self.text) - STREAMS)
-        return self.text[first : first + len(step.draws)]
-
-    def copy_page(self, source: int, target: int) -> None:
-        """There is no cache."""
 
 
 def stepper(engine: Engine) -> Callable[[dict[str, Any], int], float]:
@@ -87,7 +59,7 @@ def run() -> Table:
     yield ["Option on all 256 streams", "The engine's time a step", "Of which the option"]
     checkpoint = open_checkpoint("distilgpt2")
     capacity = Capacity(STREAMS, rows=2048, picks=STREAMS, pages=8192, vocab_size=checkpoint.vocab_size)
-    backend = IdleBackend(capacity, load_tokenizer().encode(excerpt(20_000)))
+    backend = IdleBackend(capacity)
     model = describe_model(checkpoint, "cpu", backend, capacity)
     set_own_torch_threads(1)
     run_steps = stepper(Engine(model, backend, Scheduler(capacity, model.context, idle_pages=capacity.pages)))
