@@ -52,7 +52,8 @@ export class Draft {
     const tail = ids.map((token_id, index) => ({ token_id, token: texts[index] })).slice(-MOST_HEALED);
     const last = tail.at(-1) ?? { token: "" };
     const isUnfinished = last.token.endsWith(" ") || (finishWord && /[\p{L}\p{N}]$/u.test(last.token));
-    const heals = isUnfinished && ids.length > 1 && !tail.some(isPartial);
+    const wordStart = tail.findLastIndex(({ token }) => /^\s/.test(token)); // the server heals no further back
+    const heals = isUnfinished && ids.length > 1 && !tail.slice(Math.max(wordStart, 0)).some(isPartial);
     return new Draft({ model, prompt: text, lead: text, leadIds: ids, tail: heals ? tail : null });
   }
 

@@ -23,10 +23,11 @@ export class History {
     return this.steps.every((step) => !step.prompt && !step.result);
   }
 
-  /** Adds a step that differs from the current one by `changes`. */
+  /** Adds a step that differs from the current one by `changes`. Steps that were undone move behind the current one. */
   push(changes) {
-    const earlier = this.steps.slice(0, this.index + 1);
-    this.steps = [...earlier, { ...this.current, ...changes }].slice(-MOST_STEPS);
+    const { current } = this;
+    const others = this.steps.filter((step) => step !== current);
+    this.steps = [...others, current, { ...current, ...changes }].slice(-MOST_STEPS);
     this.index = this.steps.length - 1;
   }
 

@@ -22,6 +22,7 @@ function messageOf(error) {
   }
   return error.message
     .replace(/^`(prompt|text|messages)` cannot be tokenized\. /, "")
+    .replace(/^`prompt`/, "The prompt")
     .replace(/`(\w+)`/g, (quoted, name) => LABELS.get(name) ?? quoted);
 }
 

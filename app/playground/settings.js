@@ -31,6 +31,12 @@ const CHECKED = ["healing", "tint"];
 
 const withPoint = (text) => text.trim().replace(",", "."); // many countries write 0,7
 
+// Not those that differ from their defaults: a value may be the default of one model or view, and not of another.
+const edited = new Set();
+$("settings").addEventListener("reset", () => {
+  for (const input of $("settings").elements) edited.delete(input.id);
+});
+
 const inputs = {};
 for (const [field, label, defaultValue, min, max, step, hint] of SLIDERS) {
   const slider = $("slider").content.cloneNode(true);
@@ -40,8 +46,10 @@ for (const [field, label, defaultValue, min, max, step, hint] of SLIDERS) {
   number.setAttribute("aria-describedby", `${field}-hint`);
   Object.assign(number, { id: field, defaultValue, oninput: () => (range.value = withPoint(number.value)) });
   Object.assign(range, { min, max, step, defaultValue, oninput: () => (number.value = range.value) });
+  range.addEventListener("input", () => edited.add(field));
   $("sliders").append(slider);
 }
+for (const id of TYPED) $(id).addEventListener("input", () => edited.add(id));
 
 /** Changes only the settings that the user has left alone. */
 export function suitDefaults(model, viewDefaults) {
@@ -52,9 +60,8 @@ export function suitDefaults(model, viewDefaults) {
 }
 
 export function changedSettings() {
-  const changed = TYPED.filter((id) => $(id).value !== $(id).defaultValue);
   return {
-    values: Object.fromEntries(changed.map((id) => [id, $(id).value])),
+    values: Object.fromEntries([...edited].map((id) => [id, $(id).value])),
     checks: Object.fromEntries(CHECKED.map((id) => [id, $(id).checked])),
   };
 }

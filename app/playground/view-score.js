@@ -38,7 +38,6 @@ export class ScoreView extends View {
   outputPlaceholder = "Your text will appear here, tinted where it surprises the model.";
   draw = drawTokens;
   followsEnd = false;
-  repeatNote = "";
   waitingNote = "Waiting for the server. A long text takes a while to score.";
   #writeView;
 
@@ -54,6 +53,10 @@ export class ScoreView extends View {
 
   promptWords() {
     return { label: "Your text", placeholder: "Type or paste a text, and see where it surprises the model." };
+  }
+
+  repeatNote() {
+    return "";
   }
 
   examples() {

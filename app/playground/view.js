@@ -20,7 +20,6 @@ export class View {
   followsEnd = true;
   pickAlternative = null;
   submitKeys = `${MODIFIER} Enter`;
-  repeatNote = "The same text again: a kept seed, or temperature 0, always repeats itself.";
   waitingNote = "Waiting for the server…";
 
   get result() {
@@ -31,6 +30,13 @@ export class View {
   obstacle(model) {
     if (model.model_pipeline_tag === "text-generation") return "";
     return `${model.model_id} is a classifier, which can neither write nor score. It answers on /classify.`;
+  }
+
+  /** For a request that gave the same text as the one before it. */
+  repeatNote(request, previous) {
+    if (request.temperature === 0) return "The same text again: temperature 0 always repeats itself.";
+    if (request.seed === previous.seed) return "The same text again: a kept seed always repeats itself.";
+    return "The same text again, even with a new seed.";
   }
 
   examples() {

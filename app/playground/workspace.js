@@ -73,7 +73,7 @@ async function perform(request, signal, heard) {
       view.bringIntoSight();
     }
   }
-  return currentResult().text === previous?.text ? view.repeatNote : "";
+  return currentResult().text === previous?.text ? view.repeatNote(currentResult().request, previous.request) : "";
 }
 
 /**
@@ -91,6 +91,7 @@ export async function run(request) {
   try {
     const modelNote = await updateModel(signal);
     const repeatNote = request ? await perform(request, signal, heard) : "";
+    signal.throwIfAborted(); // or this would end the request that has taken its place
     change(() => (state.status = modelNote || repeatNote));
   } catch (error) {
     if (signal.aborted) return;

@@ -53,6 +53,16 @@ def test_a_model_with_no_end_token_keeps_the_last_character_of_a_match(open_tab,
     expect(playground["prompt"]).to_have_value("axyz")
 
 
+def test_a_repeat_is_blamed_on_the_seed_only_if_that_was_kept(playground):
+    playground["format"].select_option("regex")
+    playground.generate("Well?", regex=" yes", temperature=1, seed=1)
+    playground.click("Retry")
+    expect(playground["note"]).to_contain_text("a kept seed")
+    playground.set(seed=2)
+    playground.click("Retry")
+    expect(playground["note"]).to_contain_text("even with a new seed")
+
+
 def test_a_pattern_with_a_character_that_the_model_lacks_is_marked(open_tab, several):
     playground = open_tab(several.url)
     playground.expected_errors = ["400"]

@@ -89,3 +89,11 @@ def test_a_first_token_with_nothing_before_it_has_no_score(playground):
     expect(playground["alternatives"]).to_contain_text("no score")
     playground.score("a")
     expect(playground["perplexity"]).to_have_text("\N{EN DASH}")
+
+
+def test_an_empty_prompt_is_refused_in_the_pages_words(open_tab, several):
+    playground = open_tab(several.url)
+    playground.expected_errors = ["400"]
+    playground.pick_model("letters")
+    playground.generate("")
+    expect(playground["problem"]).to_contain_text("The prompt is empty")

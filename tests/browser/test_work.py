@@ -13,6 +13,19 @@ FILL_STORAGE = """() => {
     for (let size = 1 << 23; size; size >>= 1) try { sessionStorage.setItem(size, "x".repeat(size)) } catch {}
     sessionStorage.removeItem("room");
 }"""
+HOLD_THE_FIRST_STREAM_OPEN = """() => {
+    const original = fetch;
+    window.fetch = async (path, request) => {
+        if (path !== "generate") return original(path, request);
+        window.fetch = original;
+        const events = await (await original(path, request)).arrayBuffer();
+        const start = (stream) => {
+            stream.enqueue(new Uint8Array(events));
+            request.signal.addEventListener("abort", () => stream.error(request.signal.reason));
+        };
+        return new Response(new ReadableStream({ start }));
+    };
+}"""
 
 
 def test_work_outlives_a_reload_and_a_visit_to_another_page(playground):
@@ -41,6 +54,39 @@ def test_undo_and_redo_outlive_a_reload(playground):
     expect(playground.tokens).to_have_count(6)
     playground.click("Undo")
     assert playground.click("Undo") == ""
+
+
+def test_a_step_that_was_undone_outlives_the_next_request(playground):
+    playground.generate(COUNTING)
+    playground.click("Continue")
+    playground.set(prompt="My own paragraph")
+    playground.click("Undo")
+    playground.click("Continue")
+    assert playground.click("Undo") == COUNTED
+    playground.click("Undo")
+    expect(playground["prompt"]).to_have_value("My own paragraph")
+
+
+def test_a_setting_outlives_a_reload_where_it_is_the_default(open_tab, several):
+    playground = open_tab(several.url)
+    playground.set(no_repeat_ngram_size=0)
+    playground.pick_model("letters")
+    playground.reload()
+    playground["picker"].select_option(index=0)
+    expect(playground["max_tokens"]).to_have_value("100")
+    expect(playground["no_repeat_ngram_size"]).to_have_value("0")
+    playground.click("Reset")
+    playground.reload()
+    playground.pick_model("letters")
+    expect(playground["max_tokens"]).to_have_value("400")
+
+
+def test_a_stream_that_is_slow_to_close_does_not_end_the_next_request(playground):
+    playground.page.evaluate(HOLD_THE_FIRST_STREAM_OPEN)
+    playground.set(prompt=COUNTING, **ENDLESS | {"max_tokens": 3})
+    playground.press("Control+Enter")
+    expect(playground["output"]).to_have_text(COUNTED)
+    assert playground.click("Continue") == COUNTED + ", six,"
 
 
 def test_a_text_too_large_to_store_with_its_alternatives_is_still_kept(playground):

@@ -109,7 +109,14 @@ def test_the_keyboard_alone_can_branch(playground):
     expect(playground["alternatives"]).to_be_hidden()
 
 
-@pytest.mark.parametrize(("prompt", "whole"), [(COUNTING + " ", COUNTING + " four"), ("One, two, thr", COUNTING[:-1])])
+@pytest.mark.parametrize(
+    ("prompt", "whole"),
+    [
+        (COUNTING + " ", COUNTING + " four"),
+        ("One, two, thr", COUNTING[:-1]),
+        ("“One, two, three, ", "“One, two, three, four"),  # the quotation mark is two tokens
+    ],
+)
 def test_a_healed_prompt_is_continued_exactly(playground, http, prompt, whole):
     playground["healing"].set_checked(not prompt.endswith(" "))  # a space is healed in any case
     assert playground.generate(prompt, max_tokens=1) == whole
