@@ -23,6 +23,7 @@ from tests.training.test_example_files import chat
 TEMPLATE = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
 CHAT = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 3}
 SAMPLED = {"max_new_tokens": 3, "do_sample": True, "top_n_tokens": 2, "details": True}
+FINITE = {"bad_words": ["!"], "seed": 1}  # the model named "chat" overflows on a "!"
 GENERATING = {"/generate", "/v1/completions", "/v1/chat/completions", "/", "/generate_stream"}
 NEEDING_TEXT = {
     "/v1/chat/completions",
@@ -71,8 +72,8 @@ class Documented:
             jsonschema_rs.validate(closed(schema | {"components": self.document["components"]}), value)
         return values
 
-    def run_examples(self):
-        """Returns the paths of the routes that say that they do not apply."""
+    def run_examples(self, **sampling):
+        """Returns the paths of the routes that say that they do not apply. TGI's examples are greedy as they are."""
         skipped = set()
         for path, operations in self.document["paths"].items():
             for method, operation in operations.items():
@@ -82,7 +83,8 @@ class Documented:
                     examples = operation["requestBody"]["content"]["application/json"]["examples"]
                     assert examples
                     for example in examples.values():
-                        self.call(path, example["value"])
+                        body = example["value"]
+                        self.call(path, body | sampling if "max_tokens" in body else body)
                 else:
                     values = {each["name"]: each["example"] for each in operation.get("parameters", [])}
                     self.call(path, url=path.format(**values), params=values)
@@ -135,7 +137,7 @@ def test_the_examples_suit_the_model(folder, name, skipped):
 
 
 def test_with_several_models_each_example_names_one_that_suits_it(several):
-    assert several.run_examples() == set()
+    assert several.run_examples(**FINITE) == set()
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -155,8 +157,7 @@ def test_with_several_models_each_example_names_one_that_suits_it(several):
     ],
 )
 def test_generated_replies_fit_their_schemas(several, path, body, stream):
-    finite = {"bad_words": ["!"], "seed": 1}
-    body = body | ({"parameters": body["parameters"] | finite} if "inputs" in body else finite)
+    body = body | ({"parameters": body["parameters"] | FINITE} if "inputs" in body else FINITE)
     replies = several.call(path, body | {"stream": stream})
     assert replies
     assert not any("error" in reply for reply in replies)

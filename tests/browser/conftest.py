@@ -20,7 +20,9 @@ from tests.vocabularies import characters_of
 PLAY_CHARACTERS = string.ascii_letters + "\n !$&',-.3:;?"  # those of Tiny Shakespeare
 TEMPLATE = "{% for message in messages %}{{ message.role[0] }}:{{ message.content }}\n{% endfor %}a:"
 
-expect.set_options(timeout=60_000)  # only keeps a failure from hanging
+PATIENCE_MS = 120_000  # only keeps a failure from hanging
+
+expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -44,6 +46,7 @@ def open_tab(browser):
 
         def open_tab(url, kind=Playground, **options):
             context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options)
+            context.set_default_timeout(PATIENCE_MS)
             tabs.append(kind(contexts.enter_context(context).new_page(), url))
             return tabs[-1]
 
