@@ -155,6 +155,6 @@ def _checked(name: str, tensor: Tensor | None, shape: tuple[int, ...], origin: s
     if not tensor.is_floating_point() or tensor.itemsize < 2 or tensor.is_meta or tensor.is_sparse:
         raise UserError(f"The tensor {name!r} of {origin} is quantised or empty: save it as dense 16 or 32-bit floats.")
     tensor = tensor.detach().float()
-    if not tensor.sum().isfinite():
+    if not tensor.sum().isfinite() and not tensor.isfinite().all():  # the sum is quick, but it can overflow
         raise UserError(f"The tensor {name!r} of {origin} holds NaN or infinity: use an earlier checkpoint.")
     return tensor

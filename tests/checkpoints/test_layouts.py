@@ -156,6 +156,8 @@ def test_the_head_count_is_never_guessed(heads, name, message):
         ("transformer.h.0.attn.rotary.freqs", torch.ones(4), "no place"),
         ("transformer.h.1.attn.c_attn.weight", torch.ones(96, 31), "shape"),
         ("transformer.ln_f.weight", torch.full((32,), torch.nan), "NaN"),
+        ("transformer.ln_f.weight", torch.tensor([1.0] * 31 + [torch.nan]), "NaN"),
+        ("transformer.ln_f.weight", torch.tensor([1.0] * 31 + [-torch.inf]), "infinity"),
     ],
 )
 def test_every_tensor_is_accounted_for(name, tensor, cause, state, file):
@@ -163,6 +165,12 @@ def test_every_tensor_is_accounted_for(name, tensor, cause, state, file):
     with pytest.raises(UserError, match=cause) as raised:
         model.load(file, heads=4)
     assert name.removeprefix("transformer.") in str(raised.value)
+
+
+def test_weights_whose_sum_overflows_are_still_finite(state, file):
+    huge = torch.full((32,), 3e38)
+    torch.save(state | {"transformer.ln_f.bias": huge}, file)
+    assert torch.equal(model.load(file, heads=4).ln_f.bias, huge)
 
 
 @pytest.mark.parametrize("source", ["nanogpt", "flax-msgpack", "flax-npz", "llmc-float32", "hf-untied-relu"])
