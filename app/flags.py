@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from typer import Option
 
@@ -50,7 +50,9 @@ def _members(annotation: Any) -> Iterator[Any]:
 def parameters_of(options: type[Validated]) -> Iterator[inspect.Parameter]:
     """A parameter for typer for each field. Its default is None, so that a flag that is left out sets nothing."""
     for name, field in options.model_fields.items():
-        *_, kind = _members(field.annotation)  # of "one or a list", the list
+        *others, kind = _members(field.annotation)  # of "one or a list", the list
+        if kind is bool and others:  # pydantic reads "true" and "false"
+            kind = Literal[("true", "false", *get_args(others[0]))]
         help = field.description or ""
         if get_origin(kind) is dict:
             kind = str

@@ -57,6 +57,13 @@ def test_generate_gives_the_servers_text(run, http):
     assert run("generate", "Hi", "--top-p=2", status=1).startswith("Error: --top-p is not valid")
 
 
+@pytest.mark.parametrize(("word", "value"), [("true", True), ("false", False), ("never", "never")])
+def test_early_stopping_takes_each_of_its_values(word, value):
+    generate = with_environment_variables().commands["generate"]
+    flags = generate.make_context("generate", ["Hi", "--early-stopping", word]).params
+    assert model.SamplingParams(early_stopping=flags["early_stopping"]).early_stopping == value
+
+
 def test_generate_takes_every_option_of_the_server(run, http):
     options = {"n": 2, "logprobs": 1, "logit_bias": {"11": 4}, "typical_p": 0.8, "stop": ["x", "y"], "seed": 1}
     flags = ["--n=2", "--logprobs=1", '--logit-bias={"11": 4}', "--typical-p=0.8", "--stop=x", "--stop=y", "--seed=1"]
