@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # it is imported only for a request that needs it
 
 CONSTRAINTS = ("choice", "regex", "json_schema", "grammar")
 MOST_LEXER_STATES = 50_000  # of about a kilobyte each
+_NUMBER_KEYWORDS = {"const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _OPEN_KEYWORDS = {"anyOf", "oneOf", "$ref", "minProperties", "patternProperties"}  # these may ask for further keys
 
 
@@ -41,7 +42,9 @@ def grammar_of(params: SamplingParams, name: str) -> str:
         text = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
         if len(text) > limits.GRAMMAR_CHARACTERS:
             raise ValueError(f"it has {len(text)} characters, and the limit is {limits.GRAMMAR_CHARACTERS}")
-        if name == "json_schema":  # a small model would fill any free white space for ever
+        if name == "json_schema":
+            json.loads(text, object_hook=_refuse_rounded_integers)
+            # A small model would fill any free white space for ever.
             text = text if '"allOf"' in text else json.dumps(_without_other_keys(value))
             grammar = LLMatcher.grammar_from_json_schema(text, defaults={"whitespace_flexible": False})
         elif name == "choice":
@@ -57,6 +60,20 @@ def grammar_of(params: SamplingParams, name: str) -> str:
         cause = cause_of(messages[0], in_pattern=name == "regex", in_lark=is_lark)
         raise ParameterError(f"`{name}` is not valid: {cause}.", name)
     return grammar
+
+
+def _refuse_rounded_integers(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance holds numbers as doubles, and would write the rounded integer in place of the schema's."""
+    for keyword in schema.keys() & _NUMBER_KEYWORDS:
+        if (keyword, schema[keyword]) != ("maximum", 2**63 - 1):  # an int64's, which it keeps to
+            json.loads(json.dumps(schema[keyword]), parse_int=_exact_as_double)
+    return schema
+
+
+def _exact_as_double(digits: str) -> int:
+    if float(digits) != int(digits):
+        raise ValueError(f"{digits[:40]} is too large to be followed exactly, so write it as a string")
+    return int(digits)
 
 
 def _without_other_keys(schema: Any) -> Any:

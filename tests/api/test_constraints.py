@@ -27,6 +27,7 @@ class Pet(pydantic.BaseModel):
 
 PET = Pet.model_json_schema()
 TOO_MANY_RULES = "start: " + " | ".join(f'"a" "{number}" start?' for number in range(3000))
+TOO_LARGE = "is too large to be followed exactly, so write it as a string"
 NOTHING = r"[^\s\S]"  # no text fits it
 CASES = [
     ({"choice": [" yes", " no", " peut-être 🌍", '"\n']}, r' yes| no| peut-être 🌍|"\n'),
@@ -143,6 +144,8 @@ def test_a_bad_constraint_is_a_400_that_names_the_cause(http, options, cause):
         ("regex", NOTHING, f"cannot be followed: {NO_TOKEN}"),
         ("regex", "(a{1000}){1000}{1000}", f"cannot be followed: {TOO_COMPLEX}"),
         ("json_schema", {"type": "string", "pattern": "("}, "is not valid: in one of its patterns, unclosed group"),
+        ("json_schema", {"enum": [{"id": 2**53 + 1}]}, f"is not valid: {2**53 + 1} {TOO_LARGE}"),
+        ("json_schema", {"items": {"minimum": 10**18 + 1}}, f"is not valid: {10**18 + 1} {TOO_LARGE}"),
         ("grammar", 'start: a\na: "a" b', 'is not valid: unknown name: "b" (line 2)'),
         ("grammar", TOO_MANY_RULES, f"cannot be followed: {TOO_COMPLEX}"),
         ("grammar", "start: <[99999]>", "cannot be followed: Token range end too large: 99999"),
