@@ -1,10 +1,15 @@
 // Calls to the server. Paths are relative, so the page works under any prefix of a proxy.
 
+import { readStored, store } from "./storage.js";
+
 const KEY = "gpt2-server.key";
 
 export const apiKey = {
-  get: () => sessionStorage.getItem(KEY) ?? "",
-  set: (key) => sessionStorage.setItem(KEY, key.trim()),
+  value: readStored(KEY) ?? "",
+  set(key) {
+    this.value = key.trim();
+    store(KEY, this.value);
+  },
 };
 
 /** `field` is the id of the input that caused it, if one did. */
@@ -25,8 +30,8 @@ export class Refusal extends FieldError {
 
 async function send(path, body, signal) {
   const headers = { "Content-Type": "application/json" };
-  if (/[^ -~]/.test(apiKey.get())) throw new FieldError("An API key has ASCII characters only.", "key");
-  if (apiKey.get()) headers.Authorization = `Bearer ${apiKey.get()}`;
+  if (/[^ -~]/.test(apiKey.value)) throw new FieldError("An API key has ASCII characters only.", "key");
+  if (apiKey.value) headers.Authorization = `Bearer ${apiKey.value}`;
   const request = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
   const response = await fetch(path, request).catch(() => {
     throw new Error("The server cannot be reached. Is it still running?");

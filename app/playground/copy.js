@@ -8,7 +8,7 @@ async function copy(language, result) {
   const code = SNIPPETS[language]({
     url: new URL(result.route, document.baseURI).href,
     body: result.request,
-    keyed: Boolean(apiKey.get()),
+    keyed: Boolean(apiKey.value),
     printed: result.replyKeys,
   });
   Object.assign($("snippet"), { textContent: code, hidden: false });

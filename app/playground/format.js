@@ -15,6 +15,7 @@ function typed(field) {
   throw new FieldError(`${LABELS.get(field)} is empty. Type one, or set Format to “Any text”.`, field);
 }
 
+/** It is sent as it was typed: JavaScript would round large integers, and put keys that are numbers first. */
 function schema() {
   const text = typed("json_schema");
   let parsed;
@@ -23,7 +24,7 @@ function schema() {
   } catch (error) {
     throw new FieldError(`The schema is not JSON: ${error.message}.`, "json_schema");
   }
-  if (parsed && typeof parsed === "object" && !Array.isArray(parsed)) return parsed;
+  if (parsed && typeof parsed === "object" && !Array.isArray(parsed)) return text;
   throw new FieldError('The schema must be a JSON object, such as {"type": "integer"}.', "json_schema");
 }
 

@@ -94,6 +94,6 @@ const { modelName = null, settings = {} } = loadWork(state.views);
 state.modelName = modelName;
 restoreSettings(settings);
 offerCopying(currentResult, showStatus);
-$("key").value = apiKey.get();
+$("key").value = apiKey.value;
 openViewOfAddress();
 $("prompt").focus({ preventScroll: true });

@@ -14,7 +14,7 @@ function inputOf({ field }) {
 function messageOf(error) {
   if (!(error instanceof Refusal)) return error.message;
   if (error.field === "key") {
-    if (apiKey.get()) return "The server did not accept this API key. Check it, and enter it again.";
+    if (apiKey.value) return "The server did not accept this API key. Check it, and enter it again.";
     return "This server needs an API key: the one given to it as --api-key or GPT2_API_KEY.";
   }
   if (error.code === "context_length_exceeded" && error.field === "messages") {

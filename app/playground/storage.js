@@ -2,6 +2,25 @@
 
 const KEY = "gpt2-server.views";
 
+/** Null also if the browser blocks storage, as it does along with cookies. */
+export function readStored(key) {
+  try {
+    return sessionStorage.getItem(key);
+  } catch {
+    return null;
+  }
+}
+
+/** Returns whether it worked: storage may be blocked, or full. */
+export function store(key, text) {
+  try {
+    sessionStorage.setItem(key, text);
+    return true;
+  } catch {
+    return false;
+  }
+}
+
 const withResults = (step, change) => ({
   ...step,
   result: step.result && change(step.result),
@@ -36,19 +55,12 @@ function serialized(views, reduce, preferences) {
 
 /** Returns whether the work could be stored. */
 export function saveWork(views, preferences) {
-  return REDUCTIONS.some((reduce) => {
-    try {
-      sessionStorage.setItem(KEY, serialized(views, reduce, preferences));
-      return true;
-    } catch {
-      return false; // over the quota
-    }
-  });
+  return REDUCTIONS.some((reduce) => store(KEY, serialized(views, reduce, preferences)));
 }
 
 /** Fills the views' histories, and returns the preferences that were saved with them. */
 export function loadWork(views) {
-  const saved = JSON.parse(sessionStorage.getItem(KEY));
+  const saved = JSON.parse(readStored(KEY));
   if (!saved) return {};
   const tokenAt = (place) => saved.tokens[place];
   for (const view of views) {

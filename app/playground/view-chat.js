@@ -6,7 +6,7 @@ import { formatNote, formatOf, formatOption } from "./format.js";
 import { samplingOptions } from "./settings.js";
 import { showSeedAndSpeed } from "./speed.js";
 import { View } from "./view.js";
-import { change, run } from "./workspace.js";
+import { change, run, showStatus } from "./workspace.js";
 
 const SPEAKERS = { user: "You", assistant: "Model" };
 
@@ -44,6 +44,7 @@ export class ChatView extends View {
   outputLabel = "Conversation";
   outputPlaceholder = "The conversation will appear here.";
   draw = drawMessages;
+  #replySignal = AbortSignal.abort(); // of the latest reply that began; it is aborted once that has ended
 
   obstacle(model) {
     if (model.has_chat_template) return super.obstacle(model);
@@ -73,6 +74,7 @@ export class ChatView extends View {
   /** The message stays in its box until the reply begins, and what is typed after it meanwhile stays for good. */
   submit(text) {
     if (!text.trim()) return;
+    if (!this.#replySignal.aborted) return showStatus("The model is still writing: wait for it, or press Stop.");
     const messages = [...(this.result?.messages ?? []), { role: "user", content: text }];
     this.#answer(messages, (typed) => (typed.startsWith(text) ? typed.slice(text.length) : typed));
   }
@@ -88,10 +90,12 @@ export class ChatView extends View {
 
   #answer(messages, leftInBox) {
     const { history } = this;
+    const noteBeginning = (signal) => (this.#replySignal = signal);
     run(async function* (model, signal) {
       const options = { ...samplingOptions(), ...formatOption() };
       const result = new Conversation({ model, messages });
       for await (const _ of result.answer($("system").value, options, signal)) {
+        noteBeginning(signal);
         yield { result, prompt: leftInBox(history.current.prompt) };
       }
     });

@@ -84,7 +84,7 @@ def test_a_message_stays_in_its_box_until_it_is_answered(chat):
     expect(chat["prompt"]).to_have_value("there")
 
 
-def test_stop_keeps_the_reply_so_far(chat):
+def test_only_stop_ends_a_reply_early_and_it_keeps_the_reply_so_far(chat):
     """The model is too quick to stop, so the page gets the first three events of its reply, and then silence."""
     chat.page.evaluate("""() => {
         const fetchAll = fetch;
@@ -100,8 +100,12 @@ def test_stop_keeps_the_reply_so_far(chat):
     chat.press("Enter")
     expect(chat["note"]).to_have_text("Waiting for the server…")
     expect(chat.page.locator(".message")).to_have_count(2)
+    chat.set(prompt="Too soon")
+    chat.press("Enter")
+    expect(chat["prompt"]).to_have_value("Too soon")
     chat.click("Stop")
     expect(chat["note"]).to_have_text("Stopped.")
+    assert len(chat.bodies("/chat/completions")) == 1
     _, reply = chat.messages
     assert len(reply) == 3
     chat.reload()

@@ -44,6 +44,14 @@ def test_a_schema_gives_json_and_says_when_that_was_cut_short(playground):
     assert playground.run_copy("Python")[1] == written
 
 
+def test_a_schemas_keys_keep_the_order_in_which_they_were_typed(playground):
+    playground["format"].select_option("json_schema")
+    keys = '{"b": {"const": 1}, "1": {"const": 2}}'
+    schema = f'{{"type": "object", "properties": {keys}, "required": ["b", "1"]}}'
+    written = playground.generate("Ann: ", json_schema=schema, max_tokens=30).removeprefix("Ann: ")
+    assert list(json.loads(written).items()) == [("b", 1), ("1", 2)]
+
+
 def test_a_model_with_no_end_token_keeps_the_last_character_of_a_match(open_tab, several):
     playground = open_tab(several.url)
     playground.pick_model("letters")
@@ -82,6 +90,7 @@ def test_a_bad_format_is_marked_in_sight_and_the_text_is_kept(open_tab, server, 
         ("regex", "", "The pattern is empty"),
         ("regex", "(a", "^The pattern is not valid: unclosed group.$"),
         ("json_schema", "{type: 1}", "The schema is not JSON"),
+        ("json_schema", '{"const": 9007199254740993}', "9007199254740993 is too large"),
         ("json_schema", "[]", "The schema must be a JSON object"),
         ("json_schema", '{"type": "strng"}', "The schema is not valid: .*strng"),
     ]:

@@ -54,6 +54,16 @@ def test_the_key_is_asked_for_and_kept(locked):
     expect(locked.tokens).to_have_count(3)
 
 
+def test_the_page_and_its_key_work_where_storage_is_blocked(locked):
+    locked.page.add_init_script("""Object.defineProperty(window, "sessionStorage", {
+        get() { throw new DOMException("Access is denied", "SecurityError"); },
+    })""")
+    locked.page.reload()
+    enter_key(locked, KEY)
+    locked.generate("Hello,")
+    expect(locked.tokens).to_have_count(3)
+
+
 @pytest.mark.parametrize("screen", SCREENS)
 def test_a_key_counts_as_soon_as_it_is_typed(locked, screen):
     locked.page.set_viewport_size(screen)
