@@ -107,6 +107,8 @@ class AsyncGeneration(Generation):
         self.arrived_at = arrived_at
         self.first_token_at: dict[Completion, float] = {}
         self.reads_every_token = streamed or self.has_stops
+        # Tokens that came just before an error still count, or the reply would depend on how soon the worker woke.
+        self.reads_before_failing = self.reads_every_token
         self.wakeup = asyncio.Event()
         self.error: Exception | None = None
 
@@ -132,7 +134,10 @@ class AsyncGeneration(Generation):
             await self.wakeup.wait()
             self.wakeup.clear()
             if self.error:
-                raise self.error
+                if not self.reads_before_failing or isinstance(self.error, ClientLeftError):
+                    raise self.error
+                self.reads_before_failing = False
+                self.wakeup.set()
             news = self.take_news()
         for completion, _ in news:
             if completion.finish:

@@ -1,12 +1,21 @@
 """Models that are legal, and hard on an engine."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import httpx
 import pytest
 import torch
+import uvloop
 
 import model
+from app.api.engine_client import AsyncGeneration, SocketClient
+from app.api.metrics import MODEL_METRICS
 from app.commands.launch import launch
-from model import LLM
+from model import LLM, SamplingParams
+from model.engine.prepare import prepare
+from model.engine.request import StepOutput
+from model.engine.stats import Stats
+from model.errors import NotFiniteError
 from tests.client import COUNTING, events, metric, post
 from tests.steps import random_network
 
@@ -51,3 +60,25 @@ def test_a_text_that_overflows_fails_alone_with_an_error(tmp_path):
         assert all(event["token_id"] == 7 for event in tokens)
         assert post(http, "/generate", **innocent) == expected
         assert metric(http, "vllm:request_success_total", finished_reason="error") == pytest.approx(4)
+
+
+def test_a_stream_gets_the_tokens_that_arrive_together_with_its_error():
+    with LLM(random_network(vocab_size=50, context=16, width=32, layers=1, heads=2)) as llm:
+        info = llm.info
+
+    async def read():
+        client = SocketClient(Stats(MODEL_METRICS))
+        client.model.set_result(info)
+        client.send = lambda message: None
+        request = prepare([[1]], SamplingParams(max_tokens=9), info, streamed=True)
+        generation = AsyncGeneration(client, request, arrived_at=0, streamed=True)
+        client.submit(generation)
+        client.deliver(StepOutput(ids=[0], tokens=[7]))
+        client.deliver(StepOutput(endings=[(0, "not_finite")]))
+        [(completion, positions)] = await generation.next_news()
+        assert [completion.tokens[position] for position in positions] == [7]
+        with pytest.raises(NotFiniteError):
+            await generation.next_news()
+
+    with ThreadPoolExecutor(1) as pool:  # Playwright may hold this thread's event loop
+        pool.submit(uvloop.run, read()).result()
