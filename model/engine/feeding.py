@@ -83,9 +83,8 @@ class _Chunk(NamedTuple):
     """The windows of one request. A long text's may be spread over many chunks."""
 
     windows: list[Prompt]
-    finished: list[
-        tuple[MeasureTask[Any] | UserError, int]
-    ]  # the tasks that end here, and after how many of the windows
+    # The tasks that end here, and after how many of the windows.
+    finished: list[tuple[MeasureTask[Any] | UserError, int]]
 
 
 def _chunks(tasks: Iterable[MeasureTask[Any] | UserError], max_batch: int) -> Iterator[_Chunk]:

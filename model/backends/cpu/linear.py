@@ -27,13 +27,13 @@ from model.backends.cpu.state import Buffers, Kind, Phase
 from model.backends.cpu.tiles import (
     BLOCK,
     BYTE_OFFSET,
-    MULTIPLIES_BYTES,
     ONE_SWEEP_ROWS,
     PANEL,
     Tile,
     load_outputs,
     multiply,
     tallest_tile,
+    uses_bytes,
     uses_winograd,
     winograd_excess,
 )
@@ -66,7 +66,7 @@ def pack_block(packed: Pointer, place: int, h: Pointer, count: int, bits: int) -
     """Rounds one block of one row, for weights of so many bits. Returns its scale and its excess (tiles.py)."""
     scale = rotate_and_scale(h, count, ACTIVATION_LIMITS_12 if bits == 12 else limits(bits))
     excess = 0
-    if MULTIPLIES_BYTES and bits == 8:
+    if uses_bytes(bits):
         octets = at(packed, place * BLOCK)
         for i in range(0, count, 16):
             store_int8(octets, i, load(h, i) * (1 / scale))
@@ -146,7 +146,7 @@ def multiply_panel(buffers: Buffers, phase: Phase, part: Part, out: Pointer, unp
 
     height = tallest_tile(phase.bits)
     tiles = -(-rows // height)
-    row_bytes = BLOCK if MULTIPLIES_BYTES and phase.bits == 8 else 2 * BLOCK
+    row_bytes = BLOCK if uses_bytes(phase.bits) else 2 * BLOCK
     # The tiles share out the prefetching of the next block, so that memory is busy all the while.
     pace = 2 * -(-panel_bytes(BLOCK, phase.bits) // (BLOCK * tiles))
     block = at(buffers.weights, phase.weights + panel * panel_bytes(phase.inputs, phase.bits))

@@ -27,10 +27,10 @@ from model.backends.cpu.simd import Pointer, as_floats, as_int32, at, load, stor
 from model.backends.cpu.tiles import (
     BLOCK,
     BYTE_OFFSET,
-    MULTIPLIES_BYTES,
     PANEL,
     header_bytes,
     place_in_line,
+    uses_bytes,
     uses_winograd,
     winograd_excess,
 )
@@ -54,7 +54,7 @@ class Matrix(NamedTuple):
 
 class BlockScratch(NamedTuple):
     block: Floats  # [PANEL, BLOCK and some padding]
-    rounded: NDArray[np.int16]  # the same
+    rounded: NDArray[np.int16]  # the same, with the outputs in the order of a line
     line: NDArray[np.int16]  # [2 * PANEL]
 
 
@@ -81,42 +81,43 @@ def share_low_bits(rounded: NDArray[np.int16], count: int) -> None:
     The fourth's bits take the others' low bits. Each of those then gets the top bits that bring the whole int16 nearest
     to its true value, which is as near as plain rounding to 12 bits would be.
     """
-    for n in range(PANEL):
-        if place_in_line(n) < LANES:
-            for k in range(count):
-                fourth = (rounded[n + 12, k] + 8) >> 4
-                rounded[n + 12, k] = fourth << 4
-                for i in range(3):
-                    low = (fourth >> (8 - 4 * i)) & 15
-                    rounded[n + 4 * i, k] = (rounded[n + 4 * i, k] - low + 8) & ~15 | low
+    for lane in range(LANES):
+        for k in range(count):
+            fourth = (rounded[3 * LANES + lane, k] + 8) >> 4
+            rounded[3 * LANES + lane, k] = fourth << 4
+            for register in range(3):
+                n = register * LANES + lane
+                low = (fourth >> (8 - 4 * register)) & 15
+                rounded[n, k] = (rounded[n, k] - low + 8) & ~15 | low
 
 
 @kernel
 def store_block(stored: Pointer, scratch: BlockScratch, count: int, bits: int) -> None:
     """Rotates and rounds the first `count` inputs of the scratch block, each output with its own scale."""
     block, rounded, line = scratch
-    for n in range(PANEL):
-        weights = at(block, n * block.shape[1])
+    for output in range(PANEL):
+        n = place_in_line(output)
+        weights = at(block, output * block.shape[1])
         scale = rotate_and_scale(weights, count, WEIGHT_LIMITS_12 if bits == 12 else limits(bits))
-        as_floats(stored)[place_in_line(n)] = scale / hadamard_size(count)
+        as_floats(stored)[n] = scale / hadamard_size(count)
         for k in range(0, count, 16):
             store_int16(rounded, n * rounded.shape[1] + k, load(weights, k) * (1 / scale))
     if bits == 12:
         share_low_bits(rounded, count)
     if uses_winograd(bits):
         for n in range(PANEL):
-            as_int32(stored)[PANEL + place_in_line(n)] = winograd_excess(at(rounded, n * rounded.shape[1]), count)
+            as_int32(stored)[PANEL + n] = winograd_excess(at(rounded, n * rounded.shape[1]), count)
     lines = at(stored, header_bytes(bits))
-    if MULTIPLIES_BYTES and bits == 8:
+    if uses_bytes(bits):
         for k in range(0, count, 4):
             for n in range(PANEL):
                 for i in range(4):
-                    lines[k * PANEL + 4 * place_in_line(n) + i] = rounded[n, k + i] + BYTE_OFFSET
+                    lines[k * PANEL + 4 * n + i] = rounded[n, k + i] + BYTE_OFFSET
     else:
         for k in range(0, count, 2):
             for n in range(PANEL):
-                line[2 * place_in_line(n)] = rounded[n, k]
-                line[2 * place_in_line(n) + 1] = rounded[n, k + 1]
+                line[2 * n] = rounded[n, k]
+                line[2 * n + 1] = rounded[n, k + 1]
             store_line(at(lines, k * PANEL * bits // 8), line, bits)
 
 

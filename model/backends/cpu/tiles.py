@@ -69,6 +69,11 @@ WINOGRAD_LINES = (0, 3, 6)  # of every eight lines, those that share a multiplic
 
 
 @shared
+def uses_bytes(bits: int) -> bool:
+    return MULTIPLIES_BYTES and bits == 8
+
+
+@shared
 def uses_winograd(bits: int) -> bool:
     return WINOGRAD and bits != 8
 
@@ -140,16 +145,12 @@ class Form(NamedTuple):
     is_first: bool
 
     @property
-    def as_bytes(self) -> bool:
-        return MULTIPLIES_BYTES and self.bits == 8
-
-    @property
     def is_tallest(self) -> bool:
         return self.rows == tallest_tile(self.bits)
 
     @property
     def line_inputs(self) -> int:
-        return 4 if self.as_bytes else 2
+        return 4 if uses_bytes(self.bits) else 2
 
     @property
     def line_bytes(self) -> int:
@@ -162,7 +163,7 @@ Sums = dict[tuple[int, int], Value]  # a variable for each row and register
 def read_weights(b: Builder, tile: Tile, form: Form, number: Value, registers: range) -> list[Value]:
     """The block's `number`th line, of which only these registers will be used."""
     line = offset(b, offset(b, tile.block, header_bytes(form.bits)), number, form.line_bytes)
-    if form.as_bytes:
+    if uses_bytes(form.bits):
         return [read(b, line, PANEL * i, BYTES) for i in range(4)]
     weights = read_line(b, line, form.bits)
     unpacked = offset(b, tile.unpacked, number, PANEL * len(UNPACKED[form.bits]))
@@ -193,7 +194,7 @@ def add_two_lines(b: Builder, sums: Sums, first: list[Value], second: list[Value
 
 def start_sum(b: Builder, tile: Tile, form: Form, winograd: bool, row: int, register: int) -> Value:
     """Minus whatever the loop will add in excess."""
-    if not (winograd or form.as_bytes):
+    if not (winograd or uses_bytes(form.bits)):
         return PAIR_SUMS(None)
     start = splat(b, b.neg(read(b, tile.x_excess, row, I32)), LANES)
     return b.sub(start, read(b, tile.block, 4 * PANEL + PANEL * register, SUMS)) if winograd else start
@@ -213,7 +214,7 @@ def emit_tile(b: Builder, tile: Tile, form: Form) -> None:
     """If the sums for a whole line do not fit in the registers, the block is swept twice, half a line at a time."""
     winograd = uses_winograd(form.bits) and form.is_tallest
     lines = 8 if winograd else 1  # in a turn of the loop
-    sweeps = 1 if 4 * form.rows * (SUMS if form.as_bytes else PAIR_SUMS).count // LANES <= MOST_SUMS else 2
+    sweeps = 1 if 4 * form.rows * (SUMS if uses_bytes(form.bits) else PAIR_SUMS).count // LANES <= MOST_SUMS else 2
     turns = b.sdiv(tile.inputs, I64(lines * form.line_inputs))
     pace = b.sdiv(b.mul(tile.pace, I64(lines * form.line_inputs // 2)), I64(sweeps))
     quickest_pace = lines * form.line_bytes // sweeps // (1 if form.is_first else 2)
